@@ -1,0 +1,139 @@
+"""Where attrs classes, dataclasses, named tuples and typed dicts keep their fields."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
+
+import attrs
+
+from asyncflow.codec.annotations import field_type, qualifier_of
+from asyncflow.codec.containers import array_in, escaped
+from asyncflow.codec.records import Field, Fields, Record
+from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, show
+
+if TYPE_CHECKING:
+    from asyncflow.codec.converter import StrictConverter
+
+
+def _declared(owner: Fields, converter: "StrictConverter", name: str, known: Any = None) -> Shape:
+    return owner.shape_of(name, lambda: converter.shape(field_type(owner.annotation, name, known)))
+
+
+def _has_own_init(cls: Any) -> bool:
+    code = getattr(cls.__init__, "__code__", None)
+    # Generated constructors come from no file, and take exactly the fields.
+    return code is None or not code.co_filename.startswith(("<attrs", "<string>"))
+
+
+class AttrsClass(Record):
+    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+        fields = attrs.fields(self.cls)
+        self.runs_user_code = (
+            _has_own_init(self.cls)
+            or hasattr(self.cls, "__attrs_post_init__")
+            or any(field.converter or field.validator for field in fields)
+        )
+        for field in fields:
+            shape = _declared(self, converter, field.name, field.type)
+            default = None if field.default is attrs.NOTHING else _attrs_default(field.default)
+            yield Field(
+                field.name, shape, field.init and not default, field.alias if field.init else None, default
+            )
+
+
+def _attrs_default(default: Any) -> Callable[[Any], Any]:
+    if type(default).__name__ != "Factory":
+        return lambda _: default
+    return lambda instance: default.factory(instance) if default.takes_self else default.factory()
+
+
+class Dataclass(Record):
+    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+        fields = dataclasses.fields(self.cls)
+        self.runs_user_code = (
+            _has_own_init(self.cls)
+            or hasattr(self.cls, "__post_init__")
+            or inspect.signature(self.cls).parameters.keys() != {f.name for f in fields if f.init}
+        )
+        for field in fields:
+            shape = _declared(self, converter, field.name, field.type)
+            default = _dataclass_default(field)
+            yield Field(
+                field.name, shape, field.init and not default, field.name if field.init else None, default
+            )
+
+
+def _dataclass_default(field: dataclasses.Field[Any]) -> Callable[[Any], Any] | None:
+    if (factory := field.default_factory) is not dataclasses.MISSING:
+        return lambda _: factory()
+    return None if field.default is dataclasses.MISSING else lambda _: field.default
+
+
+class NamedTupleClass(Record):
+    """Stored by field name like any class, though an array is read too."""
+
+    kinds = frozenset({dict, list})
+
+    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+        self.runs_user_code = "_fields" not in vars(self.cls)  # a subclass may have its own __new__
+        for name in self.cls._fields:
+            yield Field(name, _declared(self, converter, name), name not in self.cls._field_defaults, name)
+
+    def claims(self, data: Any) -> bool:
+        return (
+            super().claims(data)
+            if type(data) is dict
+            else len(self.required) <= len(data) <= len(self.fields)
+        )
+
+    def entries(self, data: Any) -> dict[str, Any]:
+        array = array_in(data)
+        if type(array) is not list:
+            return super().entries(data)
+        if not self.claims(array):
+            raise Misfit(f"expected the {len(self.fields)} items of {self.cls.__name__}, got {len(array)}")
+        return dict(zip(self.fields, array, strict=False))
+
+    def restore(self, values: dict[str, Any]) -> Any:
+        return self.cls._make(map((self.cls._field_defaults | values).get, self.fields))
+
+
+class TypedDictClass(Fields):
+    def __init__(self, annotation: Any) -> None:
+        super().__init__(annotation)
+        self.classes = DICTS
+
+    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+        for name in inspect.get_annotations(self.cls):
+            shape = _declared(self, converter, name)
+            yield Field(name, shape, self._requires(name))
+
+    def _requires(self, name: str) -> bool:
+        # `__required_keys__` cannot see a qualifier that is inside a string.
+        hint = field_type(self.annotation, name)
+        while qualifier_of(hint) == "ReadOnly" or get_origin(hint) is Annotated:
+            hint = get_args(hint)[0]
+        qualifier = qualifier_of(hint)
+        return qualifier == "Required" if qualifier else name in self.cls.__required_keys__
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        if type(value) not in DICTS:
+            raise self.wrong_value(value)
+        budget.spend(self.size, depth)
+        self.require(value)
+        data = {}
+        try:
+            # Literals first, so that the wrong member of a recursive union fails before it descends.
+            for field in self.literals:
+                if (name := field.name) in value:
+                    field.shape.dump(value[name], budget, depth)
+            for name, item in value.items():
+                shape = self.fields[name].shape if name in self.fields else self.extra_shape()
+                data[name] = shape.dump(item, budget, depth + 1)
+        except Misfit as misfit:
+            raise misfit.under(f".{name if type(name) is str else show(name)}") from misfit.__cause__
+        return escaped(data)
+
+    def load(self, data: Any) -> Any:
+        return self.load_fields(self.entries(data))

@@ -1,0 +1,230 @@
+"""Lists, tuples, sets, deques and dicts."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, get_args
+
+from asyncflow.codec.annotations import origin_of
+from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, step
+from asyncflow.codec.wire import TYPE, VALUE, dumps, parse, sort_members, tag_of, tagged
+from asyncflow.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from asyncflow.codec.converter import StrictConverter
+
+ARRAYS = (list, tuple, set, frozenset, deque)
+_ARRAY_NAMES = [cls.__name__ for cls in ARRAYS]
+_MAXLEN = "$maxlen"
+
+
+def is_fixed_tuple(annotation: Any) -> bool:
+    args = getattr(annotation, "__args__", None)  # `tuple[()]` has them, though empty; bare `tuple` has not
+    return origin_of(annotation) is tuple and args is not None and args[-1:] != (...,)
+
+
+def array_in(data: Any) -> Any:
+    """Any array may be read as any other, so a producer's tuple can be a consumer's list."""
+    return data[VALUE] if tag_of(data) in _ARRAY_NAMES else data
+
+
+def _in_pairs(pairs: Iterable[Any]) -> Any:
+    return tagged("dict", [list(pair) for pair in pairs])
+
+
+class Array(Shape):
+    """A collection of any length, whose items have one type."""
+
+    kinds = frozenset({list})
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self.cls = origin_of(annotation)
+        self.classes = (self.cls,)
+        self.unordered = self.cls in (set, frozenset)
+
+    def link(self, converter: "StrictConverter") -> None:
+        item, *rest = get_args(self.annotation) or (Any,)
+        if rest and self.cls is not tuple:
+            raise DefinitionError(f"{self.cls.__name__} takes one type argument")
+        self.item = converter.shape(item)
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        if type(value) is not self.cls:
+            raise self.wrong_value(value)
+        budget.spend(2 * len(value), depth)
+        dump, depth = self.item.dump, depth + 1
+        data: list[Any] = []
+        try:
+            for item in value:
+                data.append(dump(item, budget, depth))
+        except Misfit as misfit:
+            raise misfit.under(f"[{len(data)}]") from misfit.__cause__
+        if self.unordered:
+            sort_members(data)
+        elif self.cls is deque and value.maxlen is not None:
+            return tagged("deque", data) | {_MAXLEN: value.maxlen}
+        return data
+
+    def load(self, data: Any) -> Any:
+        array = data if type(data) is list else array_in(data)
+        if type(array) is not list:
+            raise self.wrong_data(data)
+        load = self.item.load
+        items: list[Any] = []
+        try:
+            for item in array:
+                items.append(load(item))
+        except Misfit as misfit:
+            raise misfit.under(f"[{len(items)}]") from misfit.__cause__
+        if self.cls is list:
+            return items
+        try:
+            value = (
+                deque(items, data.get(_MAXLEN))
+                if self.cls is deque and array is not data
+                else self.cls(items)
+            )
+        except TypeError as error:
+            raise Misfit(str(error)) from None
+        if len(value) != len(items):
+            raise Misfit(f"a {self.cls.__name__} would drop some of these {len(items)} items")
+        return value
+
+
+class FixedTuple(Shape):
+    classes = (tuple,)
+    kinds = frozenset({list})
+
+    def link(self, converter: "StrictConverter") -> None:
+        self.items = [converter.shape(arg) for arg in get_args(self.annotation)]
+
+    def claims(self, data: Any) -> bool:
+        return len(data) == len(self.items)
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        if type(value) is not tuple:
+            raise self.wrong_value(value)
+        budget.spend(2 * len(value), depth)
+        data: list[Any] = []
+        pairs = self._paired(value)
+        try:
+            for shape, item in pairs:
+                data.append(shape.dump(item, budget, depth + 1))
+        except Misfit as misfit:
+            raise misfit.under(f"[{len(data)}]") from misfit.__cause__
+        return data
+
+    def load(self, data: Any) -> Any:
+        array = array_in(data)
+        if type(array) is not list:
+            raise self.wrong_data(data)
+        items: list[Any] = []
+        pairs = self._paired(array)
+        try:
+            for shape, item in pairs:
+                items.append(shape.load(item))
+        except Misfit as misfit:
+            raise misfit.under(f"[{len(items)}]") from misfit.__cause__
+        return tuple(items)
+
+    def _paired(self, items: Any) -> Iterable[tuple[Shape, Any]]:
+        if not self.claims(items):
+            raise Misfit(f"expected a tuple of {len(self.items)} items, got {len(items)}")
+        return zip(self.items, items, strict=True)
+
+
+def key_and_item(annotation: Any) -> tuple[Any, ...]:
+    args = get_args(annotation)
+    return (*(args or (Any,)), int) if origin_of(annotation) is Counter else args or (Any, Any)
+
+
+class Dictionary(Shape):
+    """A key is its own data if that is a string, and the JSON text of its data if it never is.
+
+    Keys that are sometimes strings, as under `int | str`, could collide that way, and are stored in pairs.
+    """
+
+    kinds = frozenset({dict})
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self.cls = origin_of(annotation)
+        self.classes = DICTS if self.cls is dict else (self.cls,)
+
+    def link(self, converter: "StrictConverter") -> None:
+        args = key_and_item(self.annotation)
+        if len(args) != 2:
+            raise DefinitionError(f"{self.cls.__name__} takes a key type and a value type")
+        self.key, self.item = map(converter.shape, args)
+        if self.key.annotation is Any:
+            self.key = converter.plain_key
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        if type(value) not in self.classes:
+            raise self.wrong_value(value)
+        budget.spend(4 * len(value), depth)
+        dump_key, dump_item, depth = self.key.dump, self.item.dump, depth + 1
+        pairs = []
+        textual = True
+        for key, item in value.items():
+            try:
+                name = dump_key(key, budget, depth)
+            except Misfit as misfit:
+                raise Misfit(f"in a key, {misfit}") from misfit.__cause__
+            try:
+                pairs.append((name, dump_item(item, budget, depth)))
+            except Misfit as misfit:
+                raise misfit.under(step(key)) from misfit.__cause__
+            if type(name) is not str:
+                textual = False
+        if textual:
+            data = dict(pairs)
+        elif str not in self.key.kinds:
+            data = {dumps(name).decode(): item for name, item in pairs}
+        else:
+            return _in_pairs(pairs)
+        return _in_pairs(pairs) if TYPE in data or len(data) != len(pairs) else data
+
+    def load(self, data: Any) -> Any:
+        if type(data) is not dict or data.get(TYPE, "dict") != "dict":
+            raise self.wrong_data(data)
+        pairs = data[VALUE] if TYPE in data else data.items()
+        quoted = str not in self.key.kinds
+        load_key, load_item = self.key.load, self.item.load
+        value = {}
+        for name, item in pairs:
+            try:
+                key = load_key(_unquote(name) if quoted and type(name) is str else name)
+            except Misfit as misfit:
+                raise Misfit(f"in a key, {misfit}") from misfit.__cause__
+            try:
+                value[key] = load_item(item)
+            except Misfit as misfit:
+                raise misfit.under(step(key)) from misfit.__cause__
+        if len(value) != len(pairs):
+            raise Misfit("two of its keys are equal")
+        if self.cls is defaultdict:
+            factory = origin_of(self.item.annotation)
+            return defaultdict(factory if factory in (*ARRAYS, dict, int, float, str) else None, value)
+        return value if self.cls is dict else self.cls(value)
+
+
+def _unquote(text: str) -> Any:
+    try:
+        return parse(text)
+    except ValueError:
+        return text
+
+
+def escaped(entries: dict[str, Any]) -> Any:
+    """Named fields as an object, or as pairs if the object would look like a tag."""
+    return _in_pairs(entries.items()) if TYPE in entries else entries
+
+
+def entries_in(data: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `escaped`."""
+    if TYPE not in data:
+        return data
+    if any(type(key) is not str for key, _ in data[VALUE]):
+        raise Misfit("field names must be strings")
+    return dict(data[VALUE])

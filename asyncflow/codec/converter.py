@@ -1,0 +1,133 @@
+"""The one cattrs converter that every value crosses."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from enum import Enum, Flag
+from types import UnionType
+from typing import Annotated, Any, Literal, NewType, Union, get_args
+
+import attrs
+import cattrs
+from cattrs.dispatch import FunctionDispatch, MultiStrategyDispatch
+
+from asyncflow.codec.annotations import alternatives, describe, origin_of
+from asyncflow.codec.classes import AttrsClass, Dataclass, NamedTupleClass, TypedDictClass
+from asyncflow.codec.containers import ARRAYS, Array, Dictionary, FixedTuple, is_fixed_tuple
+from asyncflow.codec.pydantic_models import Model, is_model
+from asyncflow.codec.scalars import SCALARS, Choice, Flags, Literals
+from asyncflow.codec.shape import DICTS, Budget, Shape
+from asyncflow.codec.unions import OneOf
+from asyncflow.codec.untyped import Loose, Plain, PlainKey
+from asyncflow.codec.user_hooks import Hooked, find_hooks
+from asyncflow.errors import DefinitionError
+
+# Each test is given the annotation without its type arguments. The first that holds wins.
+_RULES: list[tuple[Callable[[Any], bool], Callable[[Any], Shape]]] = [
+    (lambda cls: cls is Any, Plain),
+    (lambda cls: cls is Loose, Loose),
+    (lambda cls: cls is Literal or repr(cls) == "typing_extensions.Literal", Literals),
+    (lambda cls: cls in SCALARS, SCALARS.__getitem__),
+    (lambda cls: cls in ARRAYS, lambda it: FixedTuple(it) if is_fixed_tuple(it) else Array(it)),
+    (lambda cls: cls in DICTS, Dictionary),
+    (lambda cls: issubclass(cls, Flag), Flags),
+    (lambda cls: issubclass(cls, Enum), Choice),
+    (lambda cls: issubclass(cls, dict) and hasattr(cls, "__required_keys__"), TypedDictClass),
+    (lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"), NamedTupleClass),
+    (lambda cls: isinstance(cls, type) and attrs.has(cls), AttrsClass),
+    (lambda cls: isinstance(cls, type) and dataclasses.is_dataclass(cls), Dataclass),
+    (is_model, Model),
+]
+
+
+class StrictConverter(cattrs.Converter):
+    """A converter whose hooks are shapes. cattrs' stock hooks coerce, so it has none of them."""
+
+    def __init__(self, theirs: cattrs.BaseConverter | None) -> None:
+        super().__init__(forbid_extra_keys=True, detailed_validation=False)
+        self._unstructure_func = MultiStrategyDispatch(self._unstructure_hook, self)
+        self._structure_func = MultiStrategyDispatch(self._structure_hook, self)
+        self._rules = FunctionDispatch(self)
+        for test, make in reversed(_RULES):
+            self._rules.register(test, make)
+        self._theirs = theirs
+        self._shapes: dict[Any, Shape] = {}
+        # Shapes are in the cache before they are linked, and no other thread may see them so.
+        self._linking = threading.RLock()
+        self.plain_key = PlainKey(str)
+
+    def _unstructure_hook(self, annotation: Any) -> Callable[[Any], Any]:
+        shape = self.shape(annotation)
+        return lambda value: shape.dump(value, Budget(), 0)
+
+    def _structure_hook(self, annotation: Any) -> Callable[[Any, Any], Any]:
+        shape = self.shape(annotation)
+        return lambda data, _: shape.load(data)
+
+    def alternatives(self, annotation: Any) -> list[Any]:
+        return alternatives(annotation, self.is_hooked)
+
+    def is_hooked(self, annotation: Any) -> bool:
+        return (
+            self._theirs is not None
+            and self._is_theirs(annotation)
+            and any(find_hooks(self._theirs, annotation))
+        )
+
+    def _is_theirs(self, annotation: Any) -> bool:
+        """Whether the user's hooks have a say. For `int` or `list[Bag]` they have none."""
+        origin = origin_of(annotation)
+        if origin in (Union, UnionType):
+            return any(map(self._is_theirs, get_args(annotation)))
+        if origin is Annotated or isinstance(annotation, NewType):
+            return True
+        if not isinstance(origin, type):
+            return type(origin).__name__ == "TypeAliasType"
+        return origin not in (*SCALARS, *ARRAYS, *DICTS, Any, Loose, object) and (
+            origin.__module__ != "collections.abc"
+        )
+
+    def shape(self, annotation: Any) -> Shape:
+        with self._linking:
+            known = len(self._shapes)
+            try:
+                return self._shape(annotation)
+            except BaseException:
+                while len(self._shapes) > known:  # they may refer to the one that failed
+                    self._shapes.popitem()
+                raise
+
+    def _shape(self, annotation: Any) -> Shape:
+        key = cache_key(annotation)
+        if key in self._shapes:
+            return self._shapes[key]
+        members = self.alternatives(annotation)
+        if Loose in members:
+            members = [Loose]
+        elif len(members) == 2 and Any in members and type(None) in members:
+            members = [Any]
+        if len(members) == 1 and members[0] is not annotation:
+            return self._shape(members[0])
+        shape = self._shapes[key] = OneOf(annotation) if len(members) > 1 else self._make(annotation)
+        shape.link(self)
+        return shape
+
+    def _make(self, annotation: Any) -> Shape:
+        if self._theirs is not None and self.is_hooked(annotation):
+            return Hooked(annotation, self._theirs)
+        make = self._rules.dispatch(origin_of(annotation))
+        if make is None:
+            raise DefinitionError(
+                f"{describe(annotation)} cannot be stored; use an attrs class or a dataclass, "
+                "or register hooks for it on a cattrs converter and pass that as Runtime(converter=...)"
+            )
+        shape: Shape = make(annotation)
+        return shape
+
+
+def cache_key(annotation: Any) -> Any:
+    try:
+        hash(annotation)
+    except TypeError:  # `Annotated` with a list in it. Whatever is cached keeps it alive, and so its id
+        return id(annotation)
+    return annotation

@@ -1,0 +1,122 @@
+"""pydantic models, without importing pydantic: a process that has a model has done that already.
+
+A model's fields go through the same shapes as any class's, because `model_dump` drops excluded fields and
+those of subclasses, and `model_validate` coerces.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterable
+from enum import Enum
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+from asyncflow.codec.annotations import field_type
+from asyncflow.codec.records import Field, Record
+from asyncflow.codec.shape import Budget, Misfit, Shape
+from asyncflow.codec.wire import dumps, parse, plain
+from asyncflow.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from asyncflow.codec.converter import StrictConverter
+
+
+def is_model(cls: type) -> bool:
+    main = sys.modules.get("pydantic.main")
+    return main is not None and issubclass(cls, main.BaseModel) and hasattr(cls, "model_fields")
+
+
+class Model(Record):
+    runs_user_code = True
+
+    def __init__(self, annotation: Any) -> None:
+        super().__init__(annotation)
+        # `Box(item=1)` is a `Box[int]` to a type checker, and equals one.
+        if generic := self.cls.__pydantic_generic_metadata__["origin"]:
+            self.classes = (self.cls, generic)
+
+    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+        cls = self.cls
+        cls.model_rebuild(raise_errors=False)
+        self.by_name = "by_name" in inspect.signature(cls.model_validate).parameters  # from pydantic 2.11
+        if cls.model_config.get("extra") == "allow":
+            self.extra = converter.shape(Any)
+        for name, info in cls.model_fields.items():
+            alias = info.validation_alias if isinstance(info.validation_alias, str) else info.alias
+            shape = self.shape_of(name, partial(self._field_shape, converter, name, info))
+            yield Field(name, shape, info.is_required(), alias or name)
+        for name in cls.__private_attributes__:
+            try:
+                yield Field(name, converter.shape(field_type(self.annotation, name)), required=False)
+            except DefinitionError:
+                continue  # a lock or a client, which the model sets up for itself
+
+    def _field_shape(self, converter: "StrictConverter", name: str, info: Any) -> Shape:
+        enum_values = self.cls.model_config.get("use_enum_values", False)
+        if enum_values and _mentions_enum(info.annotation):
+            return Adapted(info, converter, enum_values)
+        try:
+            return converter.shape(field_type(self.annotation, name, info.annotation))
+        except DefinitionError as error:
+            try:
+                return Adapted(info, converter, enum_values)
+            except Exception:
+                raise error from None
+
+    def extras_of(self, value: Any) -> dict[str, Any]:
+        return value.__pydantic_extra__ or {}
+
+    def build(self, values: dict[str, Any]) -> Any:
+        private = self._take_private(values)
+        if self.cls.__pydantic_root_model__:
+            return _with(self.cls(**values), private)
+        if self.by_name:
+            return _with(self.cls.model_validate(values, by_name=True, by_alias=False), private)
+        names = {name: alias for alias, name in self.aliases.items()}
+        return _with(self.cls.model_validate({names.get(k, k): item for k, item in values.items()}), private)
+
+    def restore(self, values: dict[str, Any]) -> Any:
+        private = self._take_private(values)
+        return _with(self.cls.model_construct(**values), private)
+
+    def _take_private(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: values.pop(name) for name in self.cls.__private_attributes__ if name in values}
+
+
+def _with(model: Any, private: dict[str, Any]) -> Any:
+    if private:
+        model.__pydantic_private__.update(private)
+    return model
+
+
+def _mentions_enum(annotation: Any) -> bool:
+    if isinstance(annotation, Enum) or (isinstance(annotation, type) and issubclass(annotation, Enum)):
+        return True
+    return any(map(_mentions_enum, get_args(annotation)))
+
+
+class Adapted(Shape):
+    """A field of a type that only pydantic knows, such as a URL. Each value is checked to come back equal."""
+
+    def __init__(self, info: Any, converter: "StrictConverter", enum_values: bool) -> None:
+        super().__init__(Annotated[info.annotation, "pydantic", *info.metadata])
+        self.json = converter.shape(Any)
+        config = {"use_enum_values": True} if enum_values and _mentions_enum(info.annotation) else None
+        self.adapter = sys.modules["pydantic"].TypeAdapter(self.annotation, config=config)
+        self.adapter.json_schema(mode="serialization")  # raises for what has no JSON form
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        try:
+            text = self.adapter.dump_json(value, round_trip=True, by_alias=True, warnings=False)
+            survives = self.adapter.validate_json(text) == value
+        except ValueError as error:
+            raise Misfit(f"pydantic cannot store it: {error}") from error
+        if not survives:
+            raise Misfit(f"pydantic would not give this {type(value).__name__} back unchanged")
+        return self.json.dump(parse(text), budget, depth)
+
+    def load(self, data: Any) -> Any:
+        try:
+            return self.adapter.validate_json(dumps(plain(data)))
+        except ValueError as error:
+            raise Misfit(f"pydantic refused the data: {error}") from error

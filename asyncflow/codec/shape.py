@@ -1,0 +1,139 @@
+"""What every type's pair of hooks has in common."""
+
+from collections import Counter, OrderedDict, defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from asyncflow.codec.annotations import describe
+from asyncflow.codec.wire import JSON_TYPES, TYPE, VALUE, tag_of
+from asyncflow.errors import EncodingError
+
+if TYPE_CHECKING:
+    from asyncflow.codec.converter import StrictConverter
+
+MAX_VALUE_BYTES = 32 * 1024 * 1024
+# Well inside the interpreter's limit, so that what one stack could write another can read.
+MAX_DEPTH = 200
+
+DICTS = (dict, OrderedDict, defaultdict, Counter)
+
+
+class Misfit(Exception):
+    """Something does not fit a shape. It gathers its path on the way out, so success pays for none."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.path = ""
+
+    def under(self, step: str) -> Self:
+        self.path = step + self.path
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.path.removeprefix('.')}: {self.problem}" if self.path else self.problem
+
+
+class Budget:
+    """What one encoding may still spend.
+
+    Shapes charge a lower bound of their size before they do the work, so a huge value, or a small one
+    that refers to the same parts over and over, is refused before it is built.
+    """
+
+    room = MAX_VALUE_BYTES
+    rehearsing = False
+    """True while a rebuilt object is dumped only to be compared with its original."""
+
+    def spend(self, size: int, depth: int = 0) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise too_large(f"at least {MAX_VALUE_BYTES - self.room:,}")
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+
+
+def too_large(size: str) -> EncodingError:
+    return EncodingError(
+        f"the value is too large: {size} bytes, and the limit is 32 MiB; "
+        "keep it in a file or an object store and pass a reference"
+    )
+
+
+def too_deep() -> EncodingError:
+    return EncodingError(f"the value contains itself, or is nested more than {MAX_DEPTH} levels deep")
+
+
+def name_of(cls: type) -> str:
+    """A class's name in tags. It leaves out the module, so that code can move."""
+    if cls in DICTS:
+        return "dict"
+    if cls is type(Path()):
+        return "Path"
+    return cls.__name__.partition("[")[0]
+
+
+def show(value: Any) -> str:
+    """A short description for messages, which never calls a user's `__repr__`."""
+    cls = type(value)
+    if value is None:
+        return "None"
+    if cls is str:
+        return f"str {value[:40]!r}{'...' * (len(value) > 40)}"
+    if cls in (bool, float) or (cls is int and value.bit_length() <= 64):
+        return f"{cls.__name__} {value!r}"
+    return cls.__name__
+
+
+def step(key: Any) -> str:
+    return f"[{show(key).removeprefix('str ').removeprefix('int ')}]"
+
+
+class Shape:
+    """How values of one annotation become data, and data becomes values."""
+
+    classes: tuple[type, ...] = ()
+    """The exact classes of its values."""
+    kinds: frozenset[type] = JSON_TYPES
+    """The JSON types of its data, when that is not tagged."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+
+    def link(self, converter: "StrictConverter") -> None:
+        """Find the shapes of its parts. By now it can be found itself, so types may be recursive."""
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        raise NotImplementedError
+
+    def load(self, data: Any) -> Any:
+        raise NotImplementedError
+
+    def claims(self, data: Any) -> bool:
+        """Whether untagged data of one of its kinds may be its own. False means that `load` would fail."""
+        return True
+
+    def untag(self, data: Any) -> Any:
+        """Take off the shape's own tag, if the data has it."""
+        name = tag_of(data)
+        return data[VALUE] if name is not None and name in map(name_of, self.classes) else data
+
+    def wrong_value(self, value: Any) -> Misfit:
+        problem = f"expected {describe(self.annotation)}, got {show(value)}"
+        if isinstance(value, self.classes) and type(value) not in (bool, *self.classes):
+            problem += ", a subclass that would not come back as itself; name it in the annotation"
+        return Misfit(problem)
+
+    def wrong_data(self, data: Any) -> Misfit:
+        found = data[TYPE] if tag_of(data) else show(data)
+        return Misfit(f"expected {describe(self.annotation)}, got {found}")
+
+
+class Leaf(Shape):
+    """A shape whose data is cheap enough to judge by loading it."""
+
+    def claims(self, data: Any) -> bool:
+        try:
+            self.load(data)
+        except Misfit:
+            return False
+        return True

@@ -1,0 +1,92 @@
+"""Shapes for values that come without an annotation."""
+
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, ForwardRef
+from uuid import UUID
+
+from asyncflow.codec.containers import ARRAYS
+from asyncflow.codec.scalars import STR
+from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, name_of, show
+from asyncflow.codec.wire import JSON_TYPES, plain, tagged
+from asyncflow.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from asyncflow.codec.converter import StrictConverter
+
+Builtin = (
+    bool | int | float | str | bytes | Decimal | UUID | datetime | date | time | timedelta | Path | None
+    | list["Builtin"] | tuple["Builtin", ...] | set["Builtin"] | frozenset["Builtin"]
+    | dict["Builtin", "Builtin"]
+)  # fmt: skip
+"""What can be read back exactly from its tags alone, without knowing any of the user's classes."""
+BUILTIN = ForwardRef("Builtin", module=__name__)
+
+
+class Plain(Shape):
+    """`Any`: only what JSON gives back unchanged."""
+
+    classes = (*JSON_TYPES - {dict}, *DICTS)
+
+    def link(self, converter: "StrictConverter") -> None:
+        self.shapes = {cls: converter.shape(dict if cls in DICTS else cls) for cls in self.classes}
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        shape = self.shapes.get(type(value))
+        if shape is None:
+            raise Misfit(f"a value with no annotation must be plain JSON, got {show(value)}; annotate it")
+        return shape.dump(value, budget, depth)
+
+    def load(self, data: Any) -> Any:
+        return plain(data)
+
+
+class PlainKey(Shape):
+    kinds = frozenset({str})
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        if type(value) is not str:
+            raise Misfit(f"plain JSON has only str keys, got {show(value)}; annotate the dict")
+        return STR.dump(value, budget, depth)
+
+    def load(self, data: Any) -> Any:
+        return STR.load(data)
+
+
+class WriteOnly(Exception):
+    """Only a consumer's annotation can read what `Loose` wrote."""
+
+
+class Loose(Shape):
+    """Values by their own classes, each tagged unless JSON has it. The class is also its own annotation."""
+
+    def link(self, converter: "StrictConverter") -> None:
+        self.converter = converter
+        self.shapes: dict[type, tuple[Shape, str | None]] = {}
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        shape, name = self.shapes.get(type(value)) or self._learn(type(value))
+        data = shape.dump(value, budget, depth)
+        return data if name is None else tagged(name, data)
+
+    def load(self, data: Any) -> Any:
+        raise WriteOnly
+
+    def _learn(self, cls: type) -> tuple[Shape, str | None]:
+        annotation: Any = cls
+        if cls in DICTS:
+            annotation = GenericAlias(dict, (Loose, Loose))
+        elif cls in ARRAYS:
+            annotation = GenericAlias(cls, (Loose, ...) if cls is tuple else Loose)
+        elif (parameters := getattr(cls, "__parameters__", ())) and not self.converter.is_hooked(cls):
+            annotation = GenericAlias(cls, (Loose,) * len(parameters))
+        elif cls is object:
+            raise Misfit("a bare object cannot be stored")
+        try:
+            shape = self.converter.shape(annotation)
+        except DefinitionError as error:
+            raise Misfit(str(error)) from None
+        self.shapes[cls] = shape, None if cls in JSON_TYPES or cls in DICTS else name_of(cls)
+        return self.shapes[cls]
