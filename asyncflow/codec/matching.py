@@ -1,9 +1,10 @@
 """Whether what one annotation produces suits another."""
 
-from types import NoneType
+from types import GenericAlias, NoneType
 from typing import Any, Literal, get_args
 
 from asyncflow.codec.annotations import origin_of
+from asyncflow.codec.classes import NamedTupleClass
 from asyncflow.codec.containers import ARRAYS, is_fixed_tuple, key_and_item
 from asyncflow.codec.converter import StrictConverter
 from asyncflow.codec.records import Fields, Record
@@ -79,6 +80,9 @@ def _always_fits(converter: StrictConverter, produced: Any, consumed: Any, depth
     if not (isinstance(source, type) and isinstance(target, type)):
         return False
     sources, targets = _parts(produced), _parts(consumed)
+    if target is tuple and isinstance(shape := converter.shape(produced), NamedTupleClass):
+        items = tuple(field.shape.annotation for field in shape.fields.values())
+        return _always_fits(converter, GenericAlias(tuple, items), consumed, depth)
     if source is not target:
         # The producer's own form has kept the subclass's fields, so nothing is lost by handing it over.
         return not targets and target in source.__mro__ and isinstance(converter.shape(produced), Record)

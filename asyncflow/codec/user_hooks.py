@@ -62,6 +62,7 @@ class Hooked(Leaf):
     def __init__(self, annotation: Any, theirs: cattrs.BaseConverter) -> None:
         self.annotation = cls = annotation
         self.theirs = theirs
+        self.proven: set[type] = set()
         while isinstance(cls, NewType):
             cls = cls.__supertype__
         self.members = {}
@@ -89,11 +90,11 @@ class Hooked(Leaf):
         if self.classes and not isinstance(value, self.classes):
             raise self.wrong_value(value)
         data = self.output.dump(_listed(self._call(self.write, value)), budget, depth)
-        # A hook for a base class may know nothing of this subclass's fields.
-        if type(value) not in self.classes and type(self.load(data)) is not type(value):
-            raise Misfit(
-                f"the hooks for {describe(self.annotation)} do not give a {type(value).__name__} back"
-            )
+        # A subclass inherits its base's hooks, which may know nothing of it. One trial a class finds that out.
+        if type(value) not in self.proven:
+            if type(self._call(self.read, self.output.load(data), self.annotation)) is not type(value):
+                raise Misfit(f"its hooks do not give a {type(value).__name__} back; register a pair for it")
+            self.proven.add(type(value))
         return data
 
     def load(self, data: Any) -> Any:
