@@ -90,7 +90,7 @@ class Hooked(Leaf):
         if self.classes and not isinstance(value, self.classes):
             raise self.wrong_value(value)
         data = self.output.dump(_listed(self._call(self.write, value)), budget, depth)
-        # A subclass inherits its base's hooks, which may know nothing of it. One trial a class finds that out.
+        # A subclass inherits its base's hooks, which may know nothing of it. One trial shows it.
         if type(value) not in self.proven:
             if type(self._call(self.read, self.output.load(data), self.annotation)) is not type(value):
                 raise Misfit(f"its hooks do not give a {type(value).__name__} back; register a pair for it")
