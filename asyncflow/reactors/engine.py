@@ -8,7 +8,7 @@ Invariants:
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, overload
 
 from asyncflow.errors import PoolError, UsageError
 from asyncflow.reactors.functions import AsyncFunction, Function, apply, is_async
@@ -53,15 +53,18 @@ class Slot:
             future.set_result(None)
         return future
 
-    async def call(self, fn: Callable[..., Awaitable[R] | R], *args: Any) -> R:
+    @overload
+    async def call(self, fn: Callable[..., Awaitable[R]], *args: Any) -> R: ...
+    @overload
+    async def call(self, fn: Callable[..., R], *args: Any) -> R: ...
+    async def call(self, fn: Function, *args: Any) -> Any:
         """Run `fn` where the reactor runs things. If cancelled, interrupt it and do not wait for its end."""
         if self._released:
             raise UsageError("this slot has been released; take another")
         self._engine.check_open()
         self._work_began()
         try:
-            result: R = await self._engine.host.run(fn, args, self)
-            return result
+            return await self._engine.host.run(fn, args, self)
         finally:
             self._work_ended()
 

@@ -27,7 +27,7 @@ DROP: Final = object()
 
 _END: Final = object()
 _PULLS_PER_TURN = 128
-"""A source that never waits must still let the rest of the loop run."""
+"""A source that never waits must still let the rest of the loop run. Sibling feeds share these."""
 
 
 class Failure:
@@ -121,7 +121,8 @@ class Flow:
         self._ready: collections.deque[Element] = collections.deque()
         self._ordered = self._sealed = self._unwatched = False
         self._changed = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        """Oldest first, so that they are cancelled in an order that repeats."""
         self._spared: asyncio.Task[None] | None = None
         """A task that will see a stop by itself, and that a cancellation would keep from closing a source."""
 
@@ -212,12 +213,12 @@ class Flow:
             for engine in self._engines:
                 engine.flows.add(self)
         task = self.loop.create_task(work)
-        self._tasks.add(task)
+        self._tasks[task] = None
         task.add_done_callback(self._reap)
         return task
 
     def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
+        del self._tasks[task]
         if task.cancelled():
             self.stop(PoolError("a function of the stream was cancelled, and not by the stream"))
         elif (error := task.exception()) is not None:
@@ -292,7 +293,7 @@ class Flow:
                     break
                 self._admit(Element(value, step, parent), feed)
                 pulled += 1
-                if not pulled % _PULLS_PER_TURN:
+                if not pulled % (_PULLS_PER_TURN // self._feeds[step] or 1):
                     await asyncio.sleep(0)
             if parent is self._edge:
                 for flow in self._upstream:

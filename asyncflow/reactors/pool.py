@@ -15,7 +15,7 @@ import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Generic, Self, TypeVar, cast
 
 from asyncflow.clock import Duration, seconds
 from asyncflow.errors import PoolError
@@ -170,11 +170,11 @@ class ReactorPool(Generic[R]):
         finally:
             engine.when_quiet(functools.partial(self._unbook, member))
 
-    async def react(self, fn: Callable[[R], Awaitable[T] | T], *, timeout: Duration | None = None) -> T:
+    async def react(self, fn: Callable[[R], Awaitable[T]], *, timeout: Duration | None = None) -> T:
         """Borrow a reactor, and await `fn(reactor)` under the lease. `timeout` is as for `borrow`."""
         check_function(fn, "react()")
         async with self.borrow(timeout) as reactor:
-            result: Any = await apply(fn, reactor)
+            result = await apply(fn, reactor)
             return cast(T, await result if isinstance(result, SimpleStream) else result)
 
     async def slot(self) -> Slot:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, overload
 
 from asyncflow.reactors.engine import Engine
 from asyncflow.reactors.flow import Flow, Step
@@ -75,7 +75,11 @@ class Reactor:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.parallelism}, on={self.on!r})"
 
-    def react(self, *suppliers: Callable[[], Awaitable[T] | T], inline: bool = False) -> SimpleStream[T]:
+    @overload
+    def react(self, *suppliers: Callable[[], Awaitable[T]], inline: bool = False) -> SimpleStream[T]: ...
+    @overload
+    def react(self, *suppliers: Callable[[], T], inline: bool = False) -> SimpleStream[T]: ...
+    def react(self, *suppliers: Function, inline: bool = False) -> SimpleStream[Any]:
         """A stream of what each supplier returns, run by the reactor or, with `inline`, on this loop."""
         return self._react(SimpleStream, suppliers, inline)
 
@@ -114,7 +118,11 @@ class SimpleReactor(Reactor):
 
 
 class _StreamReactor(Reactor):
-    def react(self, *suppliers: Callable[[], Awaitable[T] | T], inline: bool = False) -> Stream[T]:
+    @overload
+    def react(self, *suppliers: Callable[[], Awaitable[T]], inline: bool = False) -> Stream[T]: ...
+    @overload
+    def react(self, *suppliers: Callable[[], T], inline: bool = False) -> Stream[T]: ...
+    def react(self, *suppliers: Function, inline: bool = False) -> Stream[Any]:
         return self._react(Stream, suppliers, inline)
 
     def of(self, items: Items[T]) -> Stream[T]:

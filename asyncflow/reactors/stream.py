@@ -74,17 +74,29 @@ class SimpleStream(Generic[T]):
 
     # Stages
 
-    def then(self, fn: Callable[[T], Awaitable[R] | R], *, inline: bool = False) -> "SimpleStream[R]":
+    @overload
+    def then(self, fn: Callable[[T], Awaitable[R]], *, inline: bool = False) -> "SimpleStream[R]": ...
+    @overload
+    def then(self, fn: Callable[[T], R], *, inline: bool = False) -> "SimpleStream[R]": ...
+    def then(self, fn: Function, *, inline: bool = False) -> "SimpleStream[Any]":
         """Replace each element with `fn(element)`, run by the reactor or, with `inline`, on this loop."""
-        return self._map(Step(self._hosted(fn, "then()", inline)))
+        return self._add(Step(self._hosted(fn, "then()", inline)))
 
+    @overload
     def retry(
-        self, fn: Callable[[T], Awaitable[R] | R], policy: Retry = _DEFAULT_RETRY, *, inline: bool = False
-    ) -> "SimpleStream[R]":
+        self, fn: Callable[[T], Awaitable[R]], policy: Retry = ..., *, inline: bool = False
+    ) -> "SimpleStream[R]": ...
+    @overload
+    def retry(
+        self, fn: Callable[[T], R], policy: Retry = ..., *, inline: bool = False
+    ) -> "SimpleStream[R]": ...
+    def retry(
+        self, fn: Function, policy: Retry = _DEFAULT_RETRY, *, inline: bool = False
+    ) -> "SimpleStream[Any]":
         """Like `then`, but try again as `policy` says."""
         if not isinstance(policy, Retry):
             raise TypeError(f"retry() takes a Retry as its policy, not {policy!r}")
-        return self._map(operators.retry(self._hosted(fn, "retry()", inline), policy))
+        return self._add(operators.retry(self._hosted(fn, "retry()", inline), policy))
 
     def peek(self, fn: Callable[[T], object]) -> Self:
         """Call `fn` with each element, and pass the element on."""
@@ -103,11 +115,16 @@ class SimpleStream(Generic[T]):
                 items = await items
             return source_of(items, "the result of flat_map()'s function")
 
-        return self._map(Step(self._engine.local(expand), flattens=True))
+        flattened: SimpleStream[Any] = self._add(Step(self._engine.local(expand), flattens=True))
+        return flattened
 
+    @overload
     def on_fail(
-        self, fn: Callable[[Any], Awaitable[R] | R], on: ExceptionTypes = Exception
-    ) -> "SimpleStream[T | R]":
+        self, fn: Callable[[Any], Awaitable[R]], on: ExceptionTypes = ...
+    ) -> "SimpleStream[T | R]": ...
+    @overload
+    def on_fail(self, fn: Callable[[Any], R], on: ExceptionTypes = ...) -> "SimpleStream[T | R]": ...
+    def on_fail(self, fn: Function, on: ExceptionTypes = Exception) -> "SimpleStream[Any]":
         """Replace each element that failed with an error of type `on` with `fn(error)`."""
         types = exception_types(on, "on_fail(on=)")
         return self._add(operators.recover(self._local(fn, "on_fail()"), types, drop=False))
@@ -155,11 +172,14 @@ class SimpleStream(Generic[T]):
                         break
             return results.kept()
 
-    async def all_of(self, fn: Callable[[list[T]], Awaitable[R] | R]) -> R:
+    @overload
+    async def all_of(self, fn: Callable[[list[T]], Awaitable[R]]) -> R: ...
+    @overload
+    async def all_of(self, fn: Callable[[list[T]], R]) -> R: ...
+    async def all_of(self, fn: Function) -> Any:
         """`fn` of the list of all results."""
         check_function(fn, "all_of()")
-        result: R = await apply(fn, await self)
-        return result
+        return await apply(fn, await self)
 
     async def any_of(self) -> T:
         """The result that finishes first. The rest are cancelled."""
@@ -205,10 +225,6 @@ class SimpleStream(Generic[T]):
             flow.add(step)
         return type(self)(self._engine, flows)
 
-    def _map(self, step: Step) -> "SimpleStream[Any]":
-        """`_add`, for a step that changes the type of the elements."""
-        return self._add(step)
-
     def _pipe(
         self, operator: Callable[..., Source], *args: Any, also: Sequence[Reader] = (), cuts: bool = False
     ) -> Self:
@@ -240,14 +256,23 @@ class Stream(SimpleStream[T]):
 
     if TYPE_CHECKING:
         # `Self` cannot change its type argument, so these say that a Stream stays a Stream.
-        def then(self, fn: Callable[[T], Awaitable[R] | R], *, inline: bool = False) -> "Stream[R]": ...
+        @overload  # type: ignore[no-overload-impl]
+        def then(self, fn: Callable[[T], Awaitable[R]], *, inline: bool = False) -> "Stream[R]": ...
+        @overload
+        def then(self, fn: Callable[[T], R], *, inline: bool = False) -> "Stream[R]": ...
+        @overload  # type: ignore[no-overload-impl]
         def retry(
-            self, fn: Callable[[T], Awaitable[R] | R], policy: Retry = ..., *, inline: bool = False
+            self, fn: Callable[[T], Awaitable[R]], policy: Retry = ..., *, inline: bool = False
         ) -> "Stream[R]": ...
+        @overload
+        def retry(
+            self, fn: Callable[[T], R], policy: Retry = ..., *, inline: bool = False
+        ) -> "Stream[R]": ...
+        @overload  # type: ignore[no-overload-impl]
+        def on_fail(self, fn: Callable[[Any], Awaitable[R]], on: ExceptionTypes = ...) -> "Stream[T | R]": ...
+        @overload
+        def on_fail(self, fn: Callable[[Any], R], on: ExceptionTypes = ...) -> "Stream[T | R]": ...
         def flat_map(self, fn: Callable[[T], Items[R] | Awaitable[Items[R]]]) -> "Stream[R]": ...
-        def on_fail(
-            self, fn: Callable[[Any], Awaitable[R] | R], on: ExceptionTypes = ...
-        ) -> "Stream[T | R]": ...
         def merge(self, *others: SimpleStream[U]) -> "Stream[T | U]": ...
 
     def limit(self, count: int) -> Self:
