@@ -29,9 +29,7 @@ def moment(when: Duration | datetime, now: float, what: str) -> float:
     if not isinstance(when, datetime):
         return min(now + seconds(when, what), _LAST_MOMENT)
     if when.utcoffset() is None:
-        raise ValueError(
-            f"{what} is a datetime with no time zone ({when}); give it one, such as datetime.UTC"
-        )
+        raise ValueError(f"{what} is a datetime with no time zone ({when}); give it one, such as datetime.UTC")
     return min(when.timestamp(), _LAST_MOMENT)
 
 

@@ -29,9 +29,7 @@ def _on(value: ExceptionTypes) -> tuple[type[Exception], ...]:
 class Retry:
     """How often to try, and how long to pause in between. `attempts` counts the first try."""
 
-    attempts: int = attrs.field(
-        default=3, validator=[attrs.validators.instance_of(int), attrs.validators.ge(1)]
-    )
+    attempts: int = attrs.field(default=3, validator=[attrs.validators.instance_of(int), attrs.validators.ge(1)])
     delay: float = attrs.field(default=1.0, converter=_delay)
     backoff: float = attrs.field(default=2.0, validator=attrs.validators.ge(1))
     max_delay: float = attrs.field(default=60.0, converter=_delay)

@@ -116,9 +116,7 @@ async def throughput(kind: type[Work], count: int, rounds: int) -> bool:
     ours = medians.pop("asyncflow")
     rival = max(medians, key=medians.__getitem__)
     ratio = ours / medians[rival]
-    print(
-        f"  {ratio:.1f}x {rival}, the faster of the two; goal {SPEED_GOAL:g}x: {verdict(ratio >= SPEED_GOAL)}"
-    )
+    print(f"  {ratio:.1f}x {rival}, the faster of the two; goal {SPEED_GOAL:g}x: {verdict(ratio >= SPEED_GOAL)}")
     return ratio >= SPEED_GOAL
 
 

@@ -37,9 +37,7 @@ class AttrsClass(Record):
         for field in fields:
             shape = _declared(self, converter, field.name, field.type)
             default = None if field.default is attrs.NOTHING else _attrs_default(field.default)
-            yield Field(
-                field.name, shape, field.init and not default, field.alias if field.init else None, default
-            )
+            yield Field(field.name, shape, field.init and not default, field.alias if field.init else None, default)
 
 
 def _attrs_default(default: Any) -> Callable[[Any], Any]:
@@ -59,9 +57,7 @@ class Dataclass(Record):
         for field in fields:
             shape = _declared(self, converter, field.name, field.type)
             default = _dataclass_default(field)
-            yield Field(
-                field.name, shape, field.init and not default, field.name if field.init else None, default
-            )
+            yield Field(field.name, shape, field.init and not default, field.name if field.init else None, default)
 
 
 def _dataclass_default(field: dataclasses.Field[Any]) -> Callable[[Any], Any] | None:
@@ -81,11 +77,7 @@ class NamedTupleClass(Record):
             yield Field(name, _declared(self, converter, name), name not in self.cls._field_defaults, name)
 
     def claims(self, data: Any) -> bool:
-        return (
-            super().claims(data)
-            if type(data) is dict
-            else len(self.required) <= len(data) <= len(self.fields)
-        )
+        return super().claims(data) if type(data) is dict else len(self.required) <= len(data) <= len(self.fields)
 
     def entries(self, data: Any) -> dict[str, Any]:
         array = array_in(data)

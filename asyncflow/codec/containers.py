@@ -79,11 +79,7 @@ class Array(Shape):
         if self.cls is list:
             return items
         try:
-            value = (
-                deque(items, data.get(_MAXLEN))
-                if self.cls is deque and array is not data
-                else self.cls(items)
-            )
+            value = deque(items, data.get(_MAXLEN)) if self.cls is deque and array is not data else self.cls(items)
         except TypeError as error:
             raise Misfit(str(error)) from None
         if len(value) != len(items):

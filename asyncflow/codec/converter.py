@@ -68,11 +68,7 @@ class StrictConverter(cattrs.Converter):
         return alternatives(annotation, self.is_hooked)
 
     def is_hooked(self, annotation: Any) -> bool:
-        return (
-            self._theirs is not None
-            and self._is_theirs(annotation)
-            and any(find_hooks(self._theirs, annotation))
-        )
+        return self._theirs is not None and self._is_theirs(annotation) and any(find_hooks(self._theirs, annotation))
 
     def _is_theirs(self, annotation: Any) -> bool:
         """Whether the user's hooks have a say. For `int` or `list[Bag]` they have none."""

@@ -155,9 +155,7 @@ class Record(Fields):
     def _require_only_fields(self, value: Any) -> None:
         for name in getattr(value, "__dict__", ()):
             if name not in self.fields and not name.startswith("__") and not hasattr(self.cls, name):
-                raise Misfit(
-                    f"{self.cls.__name__} cannot be rebuilt from its fields, and {name!r} is not one of them"
-                )
+                raise Misfit(f"{self.cls.__name__} cannot be rebuilt from its fields, and {name!r} is not one of them")
 
     def load(self, data: Any) -> Any:
         entries, build = data, self.build

@@ -67,9 +67,7 @@ class Hooked(Leaf):
             cls = cls.__supertype__
         self.members = {}
         if origin_of(cls) in (Union, UnionType):
-            self.members = {
-                name_of(it): it for it in get_args(cls) if isinstance(it, type) and it not in SCALARS
-            }
+            self.members = {name_of(it): it for it in get_args(cls) if isinstance(it, type) and it not in SCALARS}
         cls = origin_of(cls)
         checkable = isinstance(cls, type) and cls.__module__ not in ("types", "typing")
         if checkable and not getattr(cls, "_is_protocol", False):

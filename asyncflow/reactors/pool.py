@@ -86,9 +86,7 @@ class ReactorPool(Generic[R]):
         """These reactors and no others. Borrowers wait when all are out."""
         pool = ReactorPool("bounded", reactors)
         if not pool._members:
-            raise ValueError(
-                "a bounded pool needs at least one reactor, or every borrower would wait forever"
-            )
+            raise ValueError("a bounded pool needs at least one reactor, or every borrower would wait forever")
         return pool
 
     @staticmethod
@@ -137,9 +135,7 @@ class ReactorPool(Generic[R]):
         return self._closed
 
     def __repr__(self) -> str:
-        counts = (
-            "closed" if self._closed else f"{self.idle} idle, {self.leased} leased, {self.waiting} waiting"
-        )
+        counts = "closed" if self._closed else f"{self.idle} idle, {self.leased} leased, {self.waiting} waiting"
         return f"<{self._kind} ReactorPool: {counts}>"
 
     def add(self, reactor: R) -> None:

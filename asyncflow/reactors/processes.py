@@ -29,8 +29,7 @@ from asyncflow.reactors.hosts import Hold, Host
 from asyncflow.reactors.worker import EXIT_GRACE, IMPORTING_MAIN, Imports, Reply
 
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from asyncflow.reactors.worker import serve; serve(int(sys.argv[1]))"
+    "import sys; sys.path[:] = sys.argv[2:]; from asyncflow.reactors.worker import serve; serve(int(sys.argv[1]))"
 )
 _LIVENESS_INTERVAL = 0.25
 

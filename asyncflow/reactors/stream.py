@@ -87,12 +87,8 @@ class SimpleStream(Generic[T]):
         self, fn: Callable[[T], Awaitable[R]], policy: Retry = ..., *, inline: bool = False
     ) -> "SimpleStream[R]": ...
     @overload
-    def retry(
-        self, fn: Callable[[T], R], policy: Retry = ..., *, inline: bool = False
-    ) -> "SimpleStream[R]": ...
-    def retry(
-        self, fn: Function, policy: Retry = _DEFAULT_RETRY, *, inline: bool = False
-    ) -> "SimpleStream[Any]":
+    def retry(self, fn: Callable[[T], R], policy: Retry = ..., *, inline: bool = False) -> "SimpleStream[R]": ...
+    def retry(self, fn: Function, policy: Retry = _DEFAULT_RETRY, *, inline: bool = False) -> "SimpleStream[Any]":
         """Like `then`, but try again as `policy` says."""
         if not isinstance(policy, Retry):
             raise TypeError(f"retry() takes a Retry as its policy, not {policy!r}")
@@ -119,9 +115,7 @@ class SimpleStream(Generic[T]):
         return flattened
 
     @overload
-    def on_fail(
-        self, fn: Callable[[Any], Awaitable[R]], on: ExceptionTypes = ...
-    ) -> "SimpleStream[T | R]": ...
+    def on_fail(self, fn: Callable[[Any], Awaitable[R]], on: ExceptionTypes = ...) -> "SimpleStream[T | R]": ...
     @overload
     def on_fail(self, fn: Callable[[Any], R], on: ExceptionTypes = ...) -> "SimpleStream[T | R]": ...
     def on_fail(self, fn: Function, on: ExceptionTypes = Exception) -> "SimpleStream[Any]":
@@ -156,9 +150,7 @@ class SimpleStream(Generic[T]):
             async for value in results:
                 yield value
 
-    async def block(
-        self, until: Callable[[list[T]], object] | None = None, timeout: Duration | None = None
-    ) -> list[T]:
+    async def block(self, until: Callable[[list[T]], object] | None = None, timeout: Duration | None = None) -> list[T]:
         """The results in source order. Stop early once `until(results so far)`, or raise TimeoutError."""
         if until is not None:
             check_function(until, "block(until=)")
@@ -265,9 +257,7 @@ class Stream(SimpleStream[T]):
             self, fn: Callable[[T], Awaitable[R]], policy: Retry = ..., *, inline: bool = False
         ) -> "Stream[R]": ...
         @overload
-        def retry(
-            self, fn: Callable[[T], R], policy: Retry = ..., *, inline: bool = False
-        ) -> "Stream[R]": ...
+        def retry(self, fn: Callable[[T], R], policy: Retry = ..., *, inline: bool = False) -> "Stream[R]": ...
         @overload  # type: ignore[no-overload-impl]
         def on_fail(self, fn: Callable[[Any], Awaitable[R]], on: ExceptionTypes = ...) -> "Stream[T | R]": ...
         @overload
@@ -286,11 +276,7 @@ class Stream(SimpleStream[T]):
         """Pair elements by position with those of a stream or an iterable, until either ends."""
         self._check_unspent()
         source = source_of(other, "zip()'s argument")
-        right = (
-            source
-            if isinstance(source, Reader)
-            else Reader([Flow(self._engine, source, lazy=True)], ordered=True)
-        )
+        right = source if isinstance(source, Reader) else Reader([Flow(self._engine, source, lazy=True)], ordered=True)
         zipped: Stream[Any] = self._pipe(operators.pairs, also=[right], cuts=True)
         return zipped
 
@@ -307,9 +293,7 @@ class Stream(SimpleStream[T]):
 
     def throttle(self, n: int, per: Duration = 1.0) -> Self:
         """Let at most `n` elements pass in any period of length `per`."""
-        return self._add(
-            operators.throttle(check_count(n, "throttle()'s n", 1), _period(per, "throttle(per=)"))
-        )
+        return self._add(operators.throttle(check_count(n, "throttle()'s n", 1), _period(per, "throttle(per=)")))
 
     def distinct(self, key: Callable[[T], Hashable] | None = None) -> Self:
         """Drop each element that, or whose `key`, equals an earlier one."""

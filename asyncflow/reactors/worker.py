@@ -84,8 +84,7 @@ def _stand_in_for_main(main: dict[str, str]) -> None:
                 multiprocessing.spawn.prepare(main)
             except (Exception, SystemExit) as error:
                 raise PoolError(
-                    f"importing the main script raised {error!r}; "
-                    'keep its work under `if __name__ == "__main__":`'
+                    f'importing the main script raised {error!r}; keep its work under `if __name__ == "__main__":`'
                 ) from error
             finally:
                 del os.environ[IMPORTING_MAIN]

@@ -104,9 +104,7 @@ def test_classes_of_one_name_and_shape_are_refused_when_written():
             codec.form(annotation).encode(value)
 
 
-@pytest.mark.parametrize(
-    "annotation", [Callable[[], int], socket.socket, Iterator[int], type[int], "Later", 5]
-)
+@pytest.mark.parametrize("annotation", [Callable[[], int], socket.socket, Iterator[int], type[int], "Later", 5])
 def test_a_type_that_cannot_be_stored_is_a_definition_error(annotation):
     for each in annotation, list[annotation]:
         with pytest.raises(DefinitionError):

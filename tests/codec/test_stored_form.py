@@ -83,9 +83,7 @@ def test_plain_has_no_tags():
 
 
 def test_same_is_judged_under_today_s_type():
-    form = codec.form(
-        make_dataclass("Grown", [("a", dict[int | str, float]), ("b", set[int]), ("c", int, 0)])
-    )
+    form = codec.form(make_dataclass("Grown", [("a", dict[int | str, float]), ("b", set[int]), ("c", int, 0)]))
     stored = b'{"b": [2, 1], "a": {"y": 1, "x": {"$type": "float", "$value": "nan"}}}'
     assert form.same(stored, form.encode(form.annotation({"x": nan, "y": 1.0}, {1, 2})))
     assert not form.same(stored, form.encode(form.annotation({"x": nan, "y": 1.0}, {1, 2}, 1)))

@@ -69,9 +69,7 @@ async def test_no_reactor_is_lost_and_no_limit_is_broken(kind, seed):
     rng, ledger, reactors = random.Random(seed), Ledger(), []
 
     def make():
-        reactors.append(
-            rng.choice([EagerReactor, LazyReactor])(rng.randint(1, 3), rng.choice(["loop", "thread"]))
-        )
+        reactors.append(rng.choice([EagerReactor, LazyReactor])(rng.randint(1, 3), rng.choice(["loop", "thread"])))
         return reactors[-1]
 
     async def visit(own):

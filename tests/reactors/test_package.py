@@ -62,7 +62,5 @@ def test_types_are_inferred_through_async_and_plain_functions(tmp_path):
 def test_heavy_modules_are_imported_only_when_used():
     # The stub keeps the rest of asyncflow, and whatever that imports, out of the count.
     stub = "import sys, types; sys.modules['asyncflow'] = top = types.ModuleType('asyncflow')"
-    loaded = python(
-        "-c", f"{stub}; top.__path__ = ['asyncflow']; import asyncflow.reactors; print(*sys.modules)"
-    )
+    loaded = python("-c", f"{stub}; top.__path__ = ['asyncflow']; import asyncflow.reactors; print(*sys.modules)")
     assert {"multiprocessing", "uvloop", "anyio"}.isdisjoint(loaded.split())

@@ -1,0 +1,62 @@
+"""The join barrier: counters over a set of branches that grows while they run.
+
+A branch's additions arrive in the record of its own success, so the join never sees a moment at
+which the branch has ended and its additions have not begun. Results stay in the history; the
+barrier keeps eight bytes for each, to find them again.
+"""
+
+from asyncflow.core.records import AddBranch, Stored
+
+
+class Barrier(Stored):
+    tolerant: bool
+    quorum: int | None
+    pulled: int = 0
+    exhausted: bool = False
+    open: int = 0
+    successes: int = 0
+    grown: int = 0
+    admitted: int = 0
+    queue: dict[int, AddBranch] = {}
+    """Added branches that have not begun, by number."""
+    seen: set[bytes] = set()
+    failed: list[str] = []
+    outcomes: bytearray = bytearray()
+    """Where the results are in the history, in recorded order."""
+    pulls: bytearray = bytearray()
+    """Where the source's items are."""
+
+    def grow(self, branches: list[AddBranch]) -> None:
+        for branch in branches:
+            if branch.identity is not None:
+                if branch.identity in self.seen:
+                    continue
+                self.seen.add(branch.identity)
+            self.queue[self.grown] = branch
+            self.grown += 1
+
+    @property
+    def reached(self) -> bool:
+        return self.quorum is not None and self.successes >= self.quorum
+
+    @property
+    def halted(self) -> bool:
+        """No more branches begin."""
+        return bool(self.failed) if self.quorum is None else self.successes >= self.quorum
+
+    @property
+    def drained(self) -> bool:
+        """Every branch that there will ever be has ended."""
+        return self.exhausted and not self.open and not self.queue
+
+
+def note(places: bytearray, seq: int) -> None:
+    places += seq.to_bytes(8)
+
+
+def noted(places: bytearray, index: int) -> int:
+    return int.from_bytes(places[index * 8 : index * 8 + 8])
+
+
+def count(places: bytearray) -> int:
+    return len(places) // 8

@@ -1,0 +1,130 @@
+"""Events: who needs them, who waits for them, and which occurrence goes to whom."""
+
+from bisect import bisect_right, insort
+from collections.abc import Iterator
+from operator import attrgetter
+
+from asyncflow.core.names import INPUT, root_of
+from asyncflow.core.records import Occurrence, Woke
+from asyncflow.core.state import FAILED, OPEN, PENDING, WAIT, Agenda, Node, RunState
+
+_seq = attrgetter("seq")
+
+
+def raise_event(state: RunState, name: str, occurrence: Occurrence) -> None:
+    if occurrence.value is not None and name != INPUT:
+        state.unconsumed.setdefault(name, []).append(occurrence)
+        if name in state.waiters:
+            state.agenda.stirred[name] = None
+    if name in state.first:
+        return
+    state.first[name] = occurrence
+    for path in state.dependents.pop(name, ()):
+        node = state.nodes[path]
+        node.missing -= 1
+        _fire_if_ready(state, node)
+
+
+def enlist(state: RunState, node: Node) -> None:
+    """Index a pending state under each event that it lacks."""
+    state.pending += 1
+    node.missing = 0
+    for name in node.needs:
+        if name not in state.first:
+            state.dependents.setdefault(name, []).append(node.path)
+            node.missing += 1
+    _fire_if_ready(state, node)
+
+
+def _fire_if_ready(state: RunState, node: Node) -> None:
+    if not node.missing and not state.cancelled:
+        node.status = OPEN
+        state.pending -= 1
+        state.active += 1
+        state.agenda.ready.append(node.path)
+
+
+def listen(state: RunState, wait: Node) -> None:
+    for name in wait.needs:
+        state.waiters.setdefault(name, {})[wait.path] = None
+        state.agenda.stirred[name] = None
+
+
+def stop_listening(state: RunState, wait: Node) -> None:
+    for name in wait.needs:
+        if (waiters := state.waiters.get(name)) is not None:
+            waiters.pop(wait.path, None)
+            if not waiters:
+                del state.waiters[name]
+
+
+def _oldest(state: RunState, wait: Node, name: str) -> int | None:
+    """The index of the oldest occurrence of `name` that `wait` may take."""
+    queue = state.unconsumed.get(name, ())
+    index = bisect_right(queue, wait.added, key=_seq) if wait.fresh else 0
+    return index if index < len(queue) else None
+
+
+def consume(state: RunState, wait: Node, name: str) -> None:
+    queue = state.unconsumed[name]
+    wait.got = name, queue.pop(_oldest(state, wait, name) or 0)
+    if not queue:
+        del state.unconsumed[name]
+    if wait.got[1].source:
+        root = state.nodes[root_of(wait.path)]
+        root.took = root.took or []
+        root.took.append(wait.got)
+
+
+def forget_taken(state: RunState, wait: Node) -> None:
+    root = state.nodes[root_of(wait.path)]
+    if root.took and wait.got in root.took:
+        root.took.remove(wait.got)
+    wait.got = None
+
+
+def give_back(state: RunState, name: str, occurrence: Occurrence) -> None:
+    insort(state.unconsumed.setdefault(name, []), occurrence, key=_seq)
+    state.agenda.stirred[name] = None
+
+
+def matches(state: RunState) -> Iterator[Woke]:
+    """The waits that can end, longest waiter first. Apply each record before taking the next."""
+    while state.agenda.stirred:
+        names, state.agenda.stirred = state.agenda.stirred, {}
+        waits = {}
+        for name in names:
+            for path in state.waiters.get(name, ()) if name in state.unconsumed else ():
+                if _oldest(state, wait := state.nodes[path], name) is not None:
+                    waits[wait.added] = wait
+                    state.agenda.stirred[name] = None
+                    break
+        for _, wait in sorted(waits.items()):
+            choices = [
+                (state.unconsumed[name][index].seq, name)
+                for name in wait.needs
+                if (index := _oldest(state, wait, name)) is not None
+            ]
+            if choices:
+                yield Woke(wait.path, min(choices)[1])
+
+
+def reindex(state: RunState) -> None:
+    """Derive the counters, the indexes and the agenda from the nodes and events alone."""
+    state.pending = state.active = 0
+    state.dependents, state.waiters, state.agenda = {}, {}, Agenda()
+    waits, failed = [], []
+    for node in state.nodes.values():
+        if node.parent:
+            if node.kind == WAIT and node.status == OPEN:
+                waits.append(node)
+        elif node.status == PENDING:
+            enlist(state, node)
+        elif node.status == OPEN:
+            state.active += 1
+            state.agenda.ready.append(node.path)
+        elif node.status == FAILED:
+            failed.append(node)
+    state.failed = [node.path for node in sorted(failed, key=attrgetter("settled"))]
+    for wait in sorted(waits, key=attrgetter("added")):
+        listen(state, wait)

@@ -1,0 +1,341 @@
+"""`apply` is the only way a run changes, whether it is live or being recovered.
+
+- A top-level state fires once, when the first occurrence of each of its needs has settled.
+- Growth rides in the record of its asker's success. Added branches pass up through the calls above
+  them and reach the join with the success of the enclosing branch.
+- A join cannot succeed while a branch is open or queued, or its source has more.
+- A record costs the size of what it names. Only repairs, which a person asks for, look at everything.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from asyncflow.core import events, repair, tree
+from asyncflow.core import records as r
+from asyncflow.core.barrier import Barrier, note
+from asyncflow.core.names import ADDED, INPUT, parent_of, root_of
+from asyncflow.core.names import BRANCH as BRANCH_MARK
+from asyncflow.core.records import Occurrence
+from asyncflow.core.state import (
+    BRANCH,
+    CALL,
+    CHILD,
+    DONE,
+    FAILED,
+    JOIN,
+    OPEN,
+    PENDING,
+    SKIPPED,
+    STATE,
+    STOPPED,
+    WAIT,
+    Node,
+    RunState,
+)
+
+
+def apply(state: RunState, record: r.Record) -> None:
+    state.seq += 1
+    _RULES[type(record)](state, record)
+
+
+def _started(state: RunState, record: r.Started) -> None:
+    state.machine, state.nonce, state.start_at = record.machine, record.nonce, record.at
+    state.parent = record.parent
+    events.raise_event(state, INPUT, Occurrence(state.seq, record.input, checked=record.checked))
+
+
+def _declared(state: RunState, record: r.Declared) -> None:
+    state.declared = True
+    needed: set[str] = set()
+    for name, needs in record.states:
+        needed.update(needs)
+        _add_state(state, r.AddState(name, name, (), needs, name), "")
+    if record.result is None:
+        state.result = tuple([name for name, _ in record.states if name not in needed])
+    else:
+        state.result, state.result_named = (record.result,), True
+
+
+def _add_state(state: RunState, added: r.AddState, creator: str) -> None:
+    node = state.nodes[added.name] = Node(added.name, "", STATE, added.task, added.args, state.seq, PENDING)
+    node.needs, node.output, node.creator = added.needs, added.output, creator
+    # A rewind may add the same name again, and that must be new work to the outside world.
+    node.round = state.seq if creator else 0
+    events.enlist(state, node)
+
+
+def _called(state: RunState, record: r.Called) -> None:
+    path = record.path
+    node = Node(path, parent_of(path), CALL, record.task, record.args, state.seq, OPEN, None, record.keywords)
+    tree.attach(state, node)
+
+
+def _forked(state: RunState, record: r.Forked) -> None:
+    node = Node(record.path, parent_of(record.path), JOIN, record.task, record.args, state.seq)
+    node.barrier = Barrier(record.tolerant, record.quorum)
+    tree.attach(state, node)
+
+
+def _pulled(state: RunState, record: r.Pulled) -> None:
+    nodes, seq = state.nodes, state.seq
+    join = nodes[record.path]
+    barrier = join.barrier
+    assert barrier is not None
+    if join.children is None:
+        join.children = {}
+    children, prefix = join.children, record.path + BRANCH_MARK
+    for number, item in enumerate(record.items, barrier.pulled):
+        path = f"{prefix}{number}"
+        nodes[path] = Node(path, record.path, BRANCH, join.task, (item,), seq)
+        children[path] = None
+    for number, identity in enumerate(record.identities, barrier.pulled):
+        nodes[f"{prefix}{number}"].identity = identity
+        barrier.seen.add(identity)
+    for number in range(barrier.admitted, barrier.admitted + record.admitted):
+        path, added = f"{prefix}{ADDED}{number}", barrier.queue.pop(number)
+        nodes[path] = Node(path, record.path, BRANCH, added.task, added.args, seq, OPEN, added.identity)
+        children[path] = None
+    if record.items:
+        note(barrier.pulls, seq)
+    barrier.pulled += len(record.items)
+    barrier.admitted += record.admitted
+    barrier.open += len(record.items) + record.admitted
+    barrier.exhausted |= record.exhausted
+    state.results -= record.admitted
+
+
+def _waiting(state: RunState, record: r.Waiting) -> None:
+    node = Node(record.path, parent_of(record.path), WAIT, "", (), state.seq)
+    node.needs, node.due, node.fresh = record.events, record.deadline, record.fresh
+    tree.attach(state, node)
+    events.listen(state, node)
+
+
+def _spawned(state: RunState, record: r.Spawned) -> None:
+    node = Node(record.path, parent_of(record.path), CHILD, record.task, record.args, state.seq)
+    node.child_id = record.id
+    tree.attach(state, node)
+
+
+def _settle(state: RunState, path: str, status: int) -> Node:
+    node = state.nodes[path]
+    assert node.status == OPEN, f"{path!r} settles twice"
+    node.status, node.settled = status, state.seq
+    if not node.parent:
+        state.active -= 1
+    return node
+
+
+def _done(state: RunState, record: r.Done) -> None:
+    node = _settle(state, record.path, DONE)
+    if node.barrier is not None:
+        assert node.barrier.drained or node.barrier.reached, f"join {node.path!r} closes early"
+    if record.growth is not None or node.held:
+        _grow(state, node, record.growth)
+    if node.kind == BRANCH:
+        _branch_ended(state, node, True)
+        return
+    if node.children:
+        tree.forget_children(state, node)
+    if node.kind == STATE:
+        events.raise_event(state, node.output, Occurrence(state.seq, record.value, node.path, node.task, True))
+    else:
+        node.args = None
+
+
+def _returned(state: RunState, record: r.Returned) -> None:
+    _settle(state, record.path, DONE).args = None
+
+
+def _branch_ended(state: RunState, branch: Node, succeeded: bool) -> None:
+    join = state.nodes[branch.parent]
+    barrier = join.barrier
+    assert barrier is not None
+    barrier.open -= 1
+    if barrier.quorum is not None and barrier.reached:
+        return
+    if not succeeded and not barrier.tolerant:
+        barrier.failed.append(branch.path)
+        return
+    note(barrier.outcomes, state.seq)
+    state.results += 1
+    tree.forget(state, branch)
+    if succeeded:
+        barrier.successes += 1
+        if barrier.successes == barrier.quorum:
+            for child in state.children(join):
+                tree.cancel(state, child)
+
+
+def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
+    branches, node.held = node.held or [], None
+    if growth is not None:
+        branches += growth.branches
+        source = root_of(node.path)
+        for added in growth.states:
+            assert added.name not in state.nodes, f"{added.name!r} is added twice"
+            _add_state(state, added, source)
+        for name, value in growth.emits:
+            events.raise_event(state, name, Occurrence(state.seq, value, source))
+    if not branches:
+        return
+    parent = state.nodes[node.parent]
+    if node.kind == BRANCH and parent.barrier is not None:
+        state.results -= len(parent.barrier.queue)
+        parent.barrier.grow(branches)
+        state.results += len(parent.barrier.queue)
+    elif parent.held is None:
+        parent.held = branches
+    else:
+        parent.held += branches
+
+
+def _retrying(state: RunState, record: r.Retrying) -> None:
+    node = state.nodes[record.path]
+    node.failures += 1
+    node.failure, node.due = record.failure, record.due
+    for path in record.reopen:
+        tree.reopen(state, state.nodes[path])
+
+
+def _failed(state: RunState, record: r.Failed) -> None:
+    node = _settle(state, record.path, FAILED)
+    node.failures += 1
+    node.failure, node.causes, node.compensated = record.failure, record.causes, record.compensated
+    for path in record.reopen:
+        tree.reopen(state, state.nodes[path])
+    if node.kind == BRANCH:
+        _branch_ended(state, node, False)
+    elif node.kind == STATE:
+        state.failed.append(node.path)
+
+
+def _skipped(state: RunState, record: r.Skipped) -> None:
+    node = _settle(state, record.path, SKIPPED)
+    tree.forget_children(state, node)
+    events.raise_event(state, node.output, Occurrence(state.seq, None, node.path))
+
+
+def _looped(state: RunState, record: r.Looped) -> None:
+    node = state.nodes[record.path]
+    _grow(state, node, record.growth)
+    tree.restart(state, node)
+    node.looped, node.due = record.args, record.due
+
+
+def _woke(state: RunState, record: r.Woke) -> None:
+    wait = _settle(state, record.path, DONE)
+    events.stop_listening(state, wait)
+    if record.event is not None:
+        events.consume(state, wait, record.event)
+
+
+def _signalled(state: RunState, record: r.Signalled) -> None:
+    events.raise_event(state, record.event, Occurrence(state.seq, record.value, checked=True))
+
+
+def _rejected(state: RunState, record: r.Rejected) -> None:
+    state.rejection = f"a signal {record.event!r} was rejected: {record.reason}"
+    if not record.path:
+        return
+    wait = state.nodes[record.path]
+    if wait.got and state.first.get(record.event) == wait.got[1] and not wait.got[1].source:
+        needed = any(record.event in node.needs for node in state.top_level())
+        if not needed:
+            del state.first[record.event]
+            if record.event in state.unconsumed:
+                state.first[record.event] = state.unconsumed[record.event][0]
+    events.forget_taken(state, wait)
+    wait.status, wait.settled = OPEN, 0
+    events.listen(state, wait)
+    for name in wait.needs:
+        state.waiters[name] = dict.fromkeys(sorted(state.waiters[name], key=lambda p: state.nodes[p].added))
+
+
+def _abandoned(state: RunState, record: r.Abandoned) -> None:
+    node = state.nodes[record.path]
+    node.abandoned = state.seq
+    if node.got is not None:
+        events.give_back(state, *node.got)
+        events.forget_taken(state, node)
+    tree.cancel(state, node)
+
+
+def _cancelled(state: RunState, record: r.Cancelled) -> None:
+    state.cancelled = True
+    for node in state.top_level():
+        tree.cancel(state, node)
+        if record.force and node.kind == STATE:
+            tree.forget_children(state, node)
+            if node.status == OPEN:
+                _settle(state, node.path, STOPPED)
+
+
+def _interrupted(state: RunState, record: r.Interrupted) -> None:
+    state.nodes[record.path].interrupted = state.seq
+
+
+def _stopped(state: RunState, record: r.Stopped) -> None:
+    node = _settle(state, record.path, STOPPED)
+    if node.kind == BRANCH and (barrier := state.nodes[node.parent].barrier):
+        barrier.open -= 1
+    elif node.kind == CHILD and not node.parent:
+        tree.forget(state, node)
+
+
+def _reopened(state: RunState, record: r.Reopened) -> None:
+    tree.reopen(state, state.nodes[record.path])
+
+
+def _amended(state: RunState, record: r.Amended) -> None:
+    node = state.nodes[record.path]
+    if record.args is None:
+        if barrier := state.nodes[node.parent].barrier:
+            barrier.open -= 1
+        tree.forget(state, node)
+        return
+    node.args, node.keywords, node.amended = record.args, record.keywords, True
+    if node.barrier is not None:
+        node.barrier.exhausted = False
+    elif node.kind == CHILD:
+        tree.restart(state, node)
+
+
+def _patched(state: RunState, record: r.Patched) -> None:
+    node = state.nodes[record.path]
+    node.patches = {**(node.patches or {}), record.name: record.applied}
+
+
+def _closed(state: RunState, record: r.Closed) -> None:
+    """It restates what the other records imply, so that a reader needs only the last one."""
+
+
+_RULES: dict[type, Callable[[RunState, Any], None]] = {
+    r.Started: _started,
+    r.Declared: _declared,
+    r.Called: _called,
+    r.Forked: _forked,
+    r.Pulled: _pulled,
+    r.Waiting: _waiting,
+    r.Spawned: _spawned,
+    r.Done: _done,
+    r.Returned: _returned,
+    r.Retrying: _retrying,
+    r.Failed: _failed,
+    r.Skipped: _skipped,
+    r.Looped: _looped,
+    r.Woke: _woke,
+    r.Signalled: _signalled,
+    r.Rejected: _rejected,
+    r.Abandoned: _abandoned,
+    r.Cancelled: _cancelled,
+    r.Interrupted: _interrupted,
+    r.Stopped: _stopped,
+    r.Reopened: _reopened,
+    r.Amended: _amended,
+    r.Patched: _patched,
+    r.Retried: repair.retry,
+    r.Rewound: repair.rewind,
+    r.Closed: _closed,
+}

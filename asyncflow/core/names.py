@@ -1,0 +1,56 @@
+"""Names, and the paths built from them.
+
+A node's path is its parent's path, a separator and its key. A path therefore says where a node is
+without any other record at hand, and is the same however often the parent reruns.
+"""
+
+import re
+
+CALL = "\x1f"
+BRANCH = "\x1e"
+ADDED = "+"
+"""Starts the number of a branch that came from `add_branch`."""
+
+FORK = "fork:"
+"""Starts the default key of a join."""
+
+INPUT = "<input>"
+MAX_NAME = 2048
+
+_FORBIDDEN = re.compile("[\x00\x1e\x1f\ud800-\udfff]")
+
+
+def check_name(name: object, what: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a string, not {type(name).__name__}")
+    if not 0 < len(name) <= MAX_NAME:
+        raise ValueError(f"{what} must have 1 to {MAX_NAME} characters, but has {len(name)}")
+    if found := _FORBIDDEN.search(name):
+        raise ValueError(f"{what} must not contain {found[0]!r}, but is {name!r}")
+    return name
+
+
+def storable(text: str, limit: int = 20_000) -> str:
+    """Error text that every store takes: valid Unicode, no NUL, and cut in the middle if long."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\x00", "\\x00")
+
+
+def show(path: str) -> str:
+    return path.replace(CALL, "/").replace(BRANCH, "/")
+
+
+def root_of(path: str) -> str:
+    return path.partition(CALL)[0]
+
+
+def parent_of(path: str) -> str:
+    """The parent of any node but a branch."""
+    return path.rpartition(CALL)[0]
+
+
+def branch_place(path: str) -> tuple[bool, int]:
+    """Whether a branch was added, and its number. Results are listed in this order."""
+    number = path.rpartition(BRANCH)[2]
+    return number[0] == ADDED, int(number)

@@ -1,0 +1,301 @@
+"""The records that a history is made of. Their tags and the order of their fields are the stored format.
+
+Values are encoded bytes, opaque here. Any prefix of a history is a valid history.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from asyncflow.errors import StoreError, TaskFailed
+
+Args = tuple[bytes, ...]
+
+
+class Stored(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """New fields go last and have a default."""
+
+
+class Failure(Stored):
+    type: str
+    message: str
+    traceback: str
+    state: str
+    data: bytes | None = None
+    """The exception itself, where its task lists it in `raises`."""
+    qualname: str = ""
+    """Picks its class among those listed and their subclasses. It is never imported."""
+    repairs: int | None = None
+    """For a child run's failure: how often that run had been mended by then."""
+
+    def as_error(self) -> TaskFailed:
+        return TaskFailed(self.type, self.message, self.traceback, self.state)
+
+
+class Occurrence(Stored):
+    """One raising of an event."""
+
+    seq: int
+    value: bytes | None
+    """None where the state that would have raised it was skipped."""
+    source: str = ""
+    """The top-level state that it came from, if any."""
+    task: str = ""
+    """The task whose return annotation encoded it, if any."""
+    checked: bool = False
+    """Whether it was known to fit when stored. If it no longer does, the code has changed."""
+
+
+class AddState(Stored):
+    name: str
+    task: str
+    args: Args
+    needs: tuple[str, ...]
+    output: str
+
+
+class AddBranch(Stored):
+    task: str
+    args: Args
+    identity: bytes | None = None
+
+
+class Growth(Stored):
+    states: list[AddState] = []
+    emits: list[tuple[str, bytes]] = []
+    branches: list[AddBranch] = []
+
+
+class Started(Stored, tag="started"):
+    machine: str
+    input: bytes
+    checked: bool
+    nonce: str
+    at: float | None = None
+    parent: str | None = None
+
+
+class Declared(Stored, tag="declared"):
+    """The graph, from the first runtime to hold the run. Later deploys do not change it."""
+
+    states: tuple[tuple[str, tuple[str, ...]], ...]
+    result: str | None
+
+
+class Called(Stored, tag="called"):
+    path: str
+    task: str
+    args: Args
+    keywords: tuple[str, ...] = ()
+    """The names of the last arguments."""
+
+
+class Forked(Stored, tag="forked"):
+    path: str
+    task: str
+    args: Args
+    tolerant: bool = False
+    quorum: int | None = None
+
+
+class Pulled(Stored, tag="pulled"):
+    """A join takes in `items` from its source, and the next `admitted` of its added branches."""
+
+    path: str
+    items: list[bytes]
+    exhausted: bool = False
+    admitted: int = 0
+    identities: list[bytes] = []
+
+
+class Waiting(Stored, tag="waiting"):
+    path: str
+    events: tuple[str, ...]
+    deadline: float | None
+    fresh: bool = False
+
+
+class Spawned(Stored, tag="spawned"):
+    path: str
+    task: str
+    """The child's machine."""
+    args: Args
+    id: str | None
+
+
+class Done(Stored, tag="done"):
+    path: str
+    value: bytes
+    growth: Growth | None = None
+    task: str = ""
+    """Given, here and in failures, only where the path does not name it."""
+
+
+class Returned(Stored, tag="returned"):
+    """A child run has completed."""
+
+    path: str
+    outputs: dict[str, Occurrence]
+    single: bool
+
+
+class Retrying(Stored, tag="retrying"):
+    path: str
+    failure: Failure
+    due: float
+    reopen: tuple[str, ...] = ()
+    """Calls that were cancelled only because the attempt failed."""
+    task: str = ""
+
+
+class Failed(Stored, tag="failed"):
+    path: str
+    failure: Failure
+    reopen: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()
+    """Calls whose failures escaped."""
+    compensated: bool = False
+    task: str = ""
+
+
+class Skipped(Stored, tag="skipped"):
+    path: str
+
+
+class Looped(Stored, tag="looped"):
+    path: str
+    args: Args
+    due: float | None = None
+    growth: Growth | None = None
+
+
+class Woke(Stored, tag="woke"):
+    """A wait ends with an occurrence of `event`, or with None at its deadline."""
+
+    path: str
+    event: str | None = None
+
+
+class Signalled(Stored, tag="signalled"):
+    event: str
+    value: bytes
+
+
+class Rejected(Stored, tag="rejected"):
+    """A value did not fit. With a path, that wait had taken it and goes on waiting."""
+
+    event: str
+    reason: str
+    path: str = ""
+
+
+class Abandoned(Stored, tag="abandoned"):
+    """The caller stopped waiting. The call is cancelled and no rerun hears of it."""
+
+    path: str
+
+
+class Cancelled(Stored, tag="cancelled"):
+    force: bool = False
+
+
+class Interrupted(Stored, tag="interrupted"):
+    """A cancelled state is told so. Calls after this are its clean-up."""
+
+    path: str
+
+
+class Stopped(Stored, tag="stopped"):
+    path: str
+
+
+class Reopened(Stored, tag="reopened"):
+    path: str
+
+
+class Amended(Stored, tag="amended"):
+    """A repair brought other arguments to an unfinished call, or none to a branch that it removed."""
+
+    path: str
+    args: Args | None
+    keywords: tuple[str, ...] = ()
+
+
+class Patched(Stored, tag="patched"):
+    path: str
+    name: str
+    applied: bool
+
+
+class Retried(Stored, tag="retried"):
+    events: dict[str, bytes] = {}
+
+
+class Rewound(Stored, tag="rewound"):
+    path: str
+
+
+class Closed(Stored, tag="closed"):
+    status: Literal["completed", "failed", "cancelled"]
+    outputs: dict[str, Occurrence] = {}
+    single: bool = True
+    failure: Failure | None = None
+    repairs: int = 0
+
+
+Opening = Called | Forked | Waiting | Spawned
+
+Record = (
+    Started
+    | Declared
+    | Opening
+    | Pulled
+    | Done
+    | Returned
+    | Retrying
+    | Failed
+    | Skipped
+    | Looped
+    | Woke
+    | Signalled
+    | Rejected
+    | Abandoned
+    | Cancelled
+    | Interrupted
+    | Stopped
+    | Reopened
+    | Amended
+    | Patched
+    | Retried
+    | Rewound
+    | Closed
+)
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Record).decode
+_decode_batch = msgspec.msgpack.Decoder(list[Record]).decode
+
+
+def with_checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4) + body
+
+
+def verified(blob: bytes) -> memoryview:
+    body = memoryview(blob)[4:]
+    if zlib.crc32(body).to_bytes(4) != blob[:4]:
+        raise StoreError("its checksum is wrong")
+    return body
+
+
+def pack(encoded: Sequence[bytes]) -> bytes:
+    """Encoded records as one batch: a checksum and a MessagePack array."""
+    return with_checksum(b"".join([b"\xdd", len(encoded).to_bytes(4), *encoded]))
+
+
+def unpack(batch: bytes) -> list[Record]:
+    try:
+        return _decode_batch(verified(batch))
+    except msgspec.DecodeError as error:
+        raise StoreError(f"it cannot be decoded: {error}") from None

@@ -1,0 +1,138 @@
+"""The state of one run: a tree of nodes and the events between them.
+
+It holds what is live. A node that succeeds forgets the nodes beneath it, and a finished call keeps
+only the places of its arguments and its outcome in the history.
+"""
+
+import hashlib
+from typing import Final
+
+import msgspec
+
+from asyncflow.core.barrier import Barrier
+from asyncflow.core.records import AddBranch, Args, Failure, Occurrence, Stored
+
+# Kinds of node.
+STATE: Final = 0
+CALL: Final = 1
+BRANCH: Final = 2
+JOIN: Final = 3
+WAIT: Final = 4
+CHILD: Final = 5
+
+# Statuses. Only a top-level state is ever PENDING or SKIPPED.
+PENDING: Final = 0
+OPEN: Final = 1
+DONE: Final = 2
+FAILED: Final = 3
+SKIPPED: Final = 4
+STOPPED: Final = 5
+
+
+class Node(Stored):
+    """A state, a call, a branch, a join, a wait or a child run. Moments are sequence numbers; 0 is never."""
+
+    path: str
+    parent: str
+    kind: int
+    task: str
+    args: Args | None
+    added: int
+    status: int = OPEN
+    identity: bytes | None = None
+    keywords: tuple[str, ...] = ()
+    settled: int = 0
+    children: dict[str, None] | None = None
+    last_call: int = 0
+    round: int = 0
+    """When it last began afresh. Idempotency keys change with it."""
+    failures: int = 0
+    due: float | None = None
+    """A wait's deadline, or the end of a pause before the next attempt."""
+    looped: Args | None = None
+    held: list[AddBranch] | None = None
+    """Additions from calls beneath, waiting for the enclosing branch to succeed."""
+    patches: dict[str, bool] | None = None
+    barrier: Barrier | None = None
+    child_id: str | None = None
+
+    failure: Failure | None = None
+    causes: tuple[str, ...] = ()
+    compensated: bool = False
+    repaired: bool = False
+    """Reopened by `run.retry()`, so it takes the arguments that the rerun brings."""
+    amended: bool = False
+    """Its arguments were corrected, so those of the calls beneath it may differ too."""
+
+    abandoned: int = 0
+    cancelled: bool = False
+    interrupted: int = 0
+
+    needs: tuple[str, ...] = ()
+    """The events of a top-level state or a wait."""
+    missing: int = 0
+    output: str = ""
+    creator: str = ""
+    fresh: bool = False
+    got: tuple[str, Occurrence] | None = None
+    took: list[tuple[str, Occurrence]] | None = None
+    """What the waits beneath a top-level state consumed from other states. A rewind gives it back."""
+
+    @property
+    def runs_a_task(self) -> bool:
+        return self.kind <= JOIN
+
+
+class Agenda(msgspec.Struct):
+    """What the latest records call for. Its reader empties it; `reindex` derives it anew."""
+
+    ready: list[str] = []
+    cancelled: list[str] = []
+    stirred: dict[str, None] = {}
+    """Events that may have both an occurrence and a waiter."""
+
+
+class RunState(msgspec.Struct):
+    seq: int = 0
+    machine: str = ""
+    nonce: str = ""
+    start_at: float | None = None
+    parent: str | None = None
+    declared: bool = False
+    result: tuple[str, ...] = ()
+    result_named: bool = False
+    cancelled: bool = False
+    repairs: int = 0
+    results: int = 0
+    """How many branch outcomes and queued branches the barriers refer to."""
+
+    rejection: str = ""
+    """Why the last signal to be rejected was."""
+
+    nodes: dict[str, Node] = {}
+    first: dict[str, Occurrence] = {}
+    unconsumed: dict[str, list[Occurrence]] = {}
+
+    # Derived from the above by `reindex`, and kept up by the fold.
+    pending: int = 0
+    active: int = 0
+    failed: list[str] = []
+    dependents: dict[str, list[str]] = {}
+    waiters: dict[str, dict[str, None]] = {}
+    agenda: Agenda = msgspec.field(default_factory=Agenda)
+
+    def children(self, node: Node) -> list[Node]:
+        return [self.nodes[path] for path in node.children] if node.children else []
+
+    def child_id(self, node: Node) -> str:
+        """The id of a child run: its caller's choice, or one that is new each time the node begins afresh."""
+        place = hashlib.blake2b(node.path.encode(), digest_size=5).hexdigest()
+        return node.child_id or f"{self.nonce}-{node.round or node.added}-{place}"
+
+    def top_level(self) -> list[Node]:
+        return [node for node in self.nodes.values() if not node.parent]
+
+    @property
+    def weight(self) -> int:
+        """A rough measure of what a checkpoint would hold."""
+        return len(self.nodes) + len(self.first) + self.results // 16
