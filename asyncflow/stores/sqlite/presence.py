@@ -1,0 +1,85 @@
+"""Which workers on this machine are alive.
+
+Each worker holds an exclusive lock on an empty file beside the database, and touches it to renew its
+lease. The system drops the lock when the process dies, so its runs are free at once. A worker that
+keeps the lock but stops touching the file is frozen, and loses its runs when its lease is up.
+Neither test needs the database's write lock or the wall clock. The lock is SQLite's own, which is
+portable, works between two runtimes in one process, and is not inherited by a forked child.
+"""
+
+import contextlib
+import glob
+import os
+import secrets
+import sqlite3
+import time
+from pathlib import Path
+
+from asyncflow.stores.sqlite.thread import is_busy
+
+
+def _lock(file: Path, mode: str) -> sqlite3.Connection | None:
+    """None if another holds the lock."""
+    db = sqlite3.connect(f"{file.as_uri()}?mode={mode}", uri=True, timeout=0, check_same_thread=False)
+    try:
+        db.execute("pragma journal_mode = off")
+        db.execute("begin exclusive")
+    except sqlite3.Error as error:
+        db.close()
+        if is_busy(error):
+            return None
+        raise
+    return db
+
+
+class Presence:
+    def __init__(self, database: Path, lease: float) -> None:
+        self.worker = f"{secrets.token_hex(6)}-{round(lease * 1000)}"
+        self._prefix = f"{database}-worker-"
+        self._seen: dict[str, tuple[int, float]] = {}
+        self._held = self._announce()
+        for name in glob.glob(glob.escape(self._prefix) + "[0-9a-f]" * 12 + "-*"):
+            if (worker := name.removeprefix(self._prefix)) != self.worker and worker[13:].isdigit():
+                self.is_gone(worker)
+
+    def _file(self, worker: str) -> Path:
+        return Path(self._prefix + worker)
+
+    def _announce(self) -> sqlite3.Connection:
+        while True:
+            # Between creating the file and locking it, a sibling may take it for a dead worker's.
+            held = _lock(self._file(self.worker), "rwc")
+            if held is not None:
+                if self._file(self.worker).exists():
+                    return held
+                held.close()
+
+    def renew(self) -> None:
+        try:
+            os.utime(self._file(self.worker))
+        except FileNotFoundError:
+            self._held.close()
+            self._held = self._announce()
+
+    def leave(self) -> None:
+        self._held.close()
+        self._file(self.worker).unlink(missing_ok=True)
+
+    def is_gone(self, worker: str) -> bool:
+        file = self._file(worker)
+        try:
+            touched = file.stat().st_mtime_ns
+            lock = _lock(file, "rw")
+        except FileNotFoundError:
+            return True
+        except sqlite3.Error:
+            lock = None  # another user's file, which leaves the lease to decide
+        if lock is not None:
+            with contextlib.suppress(OSError):
+                file.unlink()
+            lock.close()
+            self._seen.pop(worker, None)
+            return True
+        if self._seen.get(worker, (None,))[0] != touched:
+            self._seen[worker] = touched, time.monotonic()
+        return time.monotonic() - self._seen[worker][1] > int(worker.partition("-")[2]) / 1000

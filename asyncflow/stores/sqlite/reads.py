@@ -1,0 +1,69 @@
+"""The queries that read a SQLite store."""
+
+import json
+from sqlite3 import Connection
+
+from asyncflow.stores.protocol import READ_BYTES, UNLISTED, Batch, Checkpoint, Mail, Row, Status
+
+
+def get(db: Connection, ids: list[str]) -> list[Row]:
+    rows = db.execute("select runs.* from json_each(?) wanted cross join runs on runs.id = value", [json.dumps(ids)])
+    return [Row(*row) for row in rows]
+
+
+def watched_by(db: Connection, id: str) -> list[Row]:
+    rows = db.execute(
+        """select child.* from runs parent
+        cross join watchers on watcher = parent.number cross join runs child on child.number = run
+        where parent.id = ? and child.status in ('running', 'waiting', 'blocked')""",
+        [id],
+    )
+    return [Row(*row) for row in rows]
+
+
+def scan(db: Connection, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
+    rows = db.execute(
+        """select * from runs where number < ? and id is not null
+        and ifnull(machine = ?, not instr(machine, ?)) and status = ifnull(?, status) order by number desc limit ?""",
+        [(1 << 63) - 1 if before is None else before, machine, UNLISTED, status, limit],
+    )
+    return [Row(*row) for row in rows]
+
+
+def read(db: Connection, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
+    run = "run = (select number from runs where id = ?1)"
+    forwards = f"seq >= (select max(seq) from history where {run} and seq <= ?2) order by seq"
+    cursor = db.execute(
+        f"select seq, count, time, body from history where {run} and "
+        + ("seq <= ?2 order by seq desc" if reverse else forwards),
+        [id, seq],
+    )
+    batches, size = [], 0
+    for row in cursor:
+        batches.append(batch := Batch(*row))
+        limit, size = limit - batch.count, size + len(batch.body)
+        if limit <= 0 or size >= READ_BYTES:
+            break
+    cursor.close()
+    return batches
+
+
+def inbox(db: Connection, id: str, limit: int) -> list[Mail]:
+    rows = db.execute(
+        """select id, ?1, at, body, sender from inbox
+        where run = (select number from runs where id = ?1) order by at, id limit ?2""",
+        [id, limit],
+    )
+    return [Mail(*row) for row in rows]
+
+
+def checkpoint(db: Connection, id: str) -> Checkpoint | None:
+    rows = db.execute(
+        "select seq, body from checkpoints where run = (select number from runs where id = ?) order by piece",
+        [id],
+    ).fetchall()
+    return Checkpoint(rows[0][0], [body for _, body in rows]) if rows else None
+
+
+def version(db: Connection) -> int:
+    return int(db.execute("pragma data_version").fetchone()[0])

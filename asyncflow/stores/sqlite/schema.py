@@ -1,0 +1,98 @@
+"""The tables, and opening a file without harming one that is not ours."""
+
+import sqlite3
+from pathlib import Path
+
+from asyncflow.errors import StoreError
+
+APPLICATION_ID = int.from_bytes(b"asfl")
+
+MIGRATIONS = [
+    """
+    create table runs(
+        number integer primary key,
+        id text unique,  -- null while a purged run's history is being deleted
+        machine text not null,
+        status text not null,
+        reason text,
+        owner text,
+        epoch integer not null,
+        seq integer not null,
+        checkpoint integer not null default 0,
+        due real,
+        created real not null,
+        updated real not null,
+        crashes integer not null default 0
+    );
+    create index runs_owned on runs(owner, due) where owner is not null;
+    create index runs_claimable on runs(machine, due)
+        where owner is null and due is not null and status in ('running', 'waiting', 'failed');
+    create index runs_blocked on runs(machine) where status = 'blocked';
+    create index runs_final on runs(updated) where status in ('completed', 'cancelled');
+
+    create table history(
+        run integer not null, seq integer not null, count integer not null, time real not null, body blob not null
+    );
+    create unique index history_order on history(run, seq);
+
+    create table checkpoints(run integer not null, piece integer not null, seq integer not null, body blob not null);
+    create unique index checkpoints_order on checkpoints(run, piece);
+
+    create table inbox(
+        id integer primary key autoincrement,
+        run integer not null, due real not null, at real not null, sender text, body blob not null
+    );
+    create index inbox_order on inbox(run, at);
+    create index inbox_due on inbox(run, due);
+    create table mail_keys(run integer, key text, primary key(run, key)) without rowid;
+
+    create table watchers(run integer, watcher integer, primary key(run, watcher)) without rowid;
+    create index watchers_reverse on watchers(watcher)
+    """,
+]
+"""Step n takes a database from format n to format n + 1. A released step never changes."""
+
+FORMAT = len(MIGRATIONS)
+
+BUSY_SECONDS = 0.1
+"""How long SQLite itself waits for a lock. Its thread then looks up to see if the store is closing."""
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    if sqlite3.sqlite_version_info < (3, 35):
+        raise StoreError(f"asyncflow needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}")
+    if not path.parent.is_dir():
+        raise StoreError(f"cannot open {path}: there is no folder {path.parent}")
+    return sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, cached_statements=512)
+
+
+def _format(db: sqlite3.Connection, path: Path) -> int:
+    application, version, tables = db.execute(
+        "select *, (select count(*) from sqlite_master) from pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise StoreError(f"{path} is a SQLite database, but not asyncflow's; give asyncflow a file of its own")
+    if version > FORMAT:
+        raise StoreError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
+    return int(version)
+
+
+def prepare(db: sqlite3.Connection, path: Path) -> None:
+    """Check whose file it is before writing a byte, then bring it to the current format."""
+    version = _format(db, path)
+    # SQLite takes a file of one byte for an empty database.
+    if not version and path.stat().st_size == 1:
+        raise StoreError(f"{path} is not an asyncflow database")
+    if db.execute("pragma journal_mode = wal").fetchone()[0] != "wal":
+        raise StoreError(f"{path} is on a file system where SQLite cannot use a write-ahead log")
+    db.execute("pragma synchronous = full")
+    db.execute("pragma fullfsync = on")
+    db.execute("pragma journal_size_limit = 67108864")
+    if version < FORMAT:
+        db.execute("begin immediate")
+        for migration in MIGRATIONS[_format(db, path) :]:
+            for statement in migration.split(";"):
+                db.execute(statement)
+        db.execute(f"pragma application_id = {APPLICATION_ID}")
+        db.execute(f"pragma user_version = {FORMAT}")
+        db.execute("commit")

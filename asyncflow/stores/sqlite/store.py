@@ -1,0 +1,89 @@
+"""A store in one SQLite file, shared by any number of processes on one machine."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from sqlite3 import Connection
+
+from asyncflow.errors import StoreError, UsageError
+from asyncflow.stores.protocol import Batch, Checkpoint, Mail, Operation, Poll, Row, Status, Transaction, Work
+from asyncflow.stores.sqlite import claims, reads, schema, writes
+from asyncflow.stores.sqlite.presence import Presence
+from asyncflow.stores.sqlite.thread import ConnectionThread
+
+
+class SqliteStore:
+    """Reads have a connection of their own, so they never wait behind a commit or a lock."""
+
+    _writer: ConnectionThread
+    _reader: ConnectionThread
+
+    def __init__(self, path: Path, create: bool = True) -> None:
+        self._path, self._create = path, create
+        self._presence: Presence | None = None
+
+    async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
+        if not self._create and not (self._path.is_file() and self._path.stat().st_size):
+            raise StoreError(f"there is no database at {self._path}")
+        self._writer = ConnectionThread(self._path, "asyncflow-sqlite-writer")
+        self._reader = ConnectionThread(self._path, "asyncflow-sqlite-reader")
+        try:
+            await self._writer.run(self._prepare, lease)
+        except BaseException:
+            await self.close()
+            raise
+
+    def _prepare(self, db: Connection, lease: float | None) -> None:
+        schema.prepare(db, self._path)
+        if lease is not None:
+            self._presence = Presence(self._path, lease)
+
+    async def close(self) -> None:
+        try:
+            await self._reader.close()
+            await self._writer.close()
+        finally:
+            if self._presence is not None:
+                self._presence.leave()
+                self._presence = None
+
+    def within(self, connection: object) -> Transaction:
+        raise UsageError("connection= needs a PostgreSQL store")
+
+    def renew(self) -> None:
+        if self._presence is not None:
+            self._presence.renew()
+
+    async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
+        worker = self._presence.worker if self._presence else None
+        return await self._writer.run(writes.commit, operations, worker, now)
+
+    async def poll(self, poll: Poll) -> Work:
+        assert self._presence is not None
+        return await self._writer.run(claims.poll, self._presence, poll)
+
+    async def seize(self, id: str, until: float) -> Row | None:
+        return await self._writer.run(claims.seize, id, until)
+
+    async def purge(self, before: float, limit: int) -> bool:
+        return await self._writer.run(writes.purge, before, limit)
+
+    async def version(self) -> int:
+        return await self._writer.run(reads.version)
+
+    async def get(self, ids: Collection[str]) -> list[Row]:
+        return await self._reader.run(reads.get, list(ids))
+
+    async def watched_by(self, id: str) -> list[Row]:
+        return await self._reader.run(reads.watched_by, id)
+
+    async def scan(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
+        return await self._reader.run(reads.scan, machine, status, before, limit)
+
+    async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
+        return await self._reader.run(reads.read, id, seq, limit, reverse)
+
+    async def inbox(self, id: str, limit: int) -> list[Mail]:
+        return await self._reader.run(reads.inbox, id, limit)
+
+    async def checkpoint(self, id: str) -> Checkpoint | None:
+        return await self._reader.run(reads.checkpoint, id)

@@ -1,0 +1,185 @@
+"""The transactions that change a SQLite store.
+
+Python gives up the interpreter lock for every step of every statement, and getting it back from a
+busy event loop is slow. So a commit uses a few statements of many rows each, and only when one of
+them finds a refusal does it start over and go one operation at a time.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from itertools import chain
+from sqlite3 import Connection
+from typing import Any
+
+from asyncflow.stores.protocol import ENDED, FINAL, Append, Create, Operation, Send
+
+_ROWS = 64
+_NUMBER = "(select number from runs where id = ?)"
+
+_CREATE = (
+    """insert into runs(id, machine, status, owner, epoch, seq, due, created, updated)
+    values {} on conflict do nothing""",
+    "(?,?,?,?,?,?,?,?,?)",
+)
+_HISTORY = "insert into history values {}", f"({_NUMBER},?,?,?,?)"
+_FENCED = "from (values {}) v where id = column1 and epoch = column2 and seq = column3"
+_PROGRESS = "update runs set seq = column4, updated = column5, crashes = crashes * (seq = column4)"
+_STATUS = """, status = column6, reason = column7,
+    due = (select min(coalesce(min(due), column8), coalesce(column8, min(due))) from inbox where run = number)"""
+# The commonest append leaves the status and `due` as they are, and so touches no index.
+_ADVANCE = f"{_PROGRESS} {_FENCED} and status = 'running' and due is null", "(?,?,?,?,?)"
+_UPDATE = f"{_PROGRESS} {_STATUS} {_FENCED}", "(?,?,?,?,?,?,?,?)"
+_RELEASE = f"{_PROGRESS} {_STATUS}, owner = null, epoch = epoch + 1 {_FENCED}", "(?,?,?,?,?,?,?,?)"
+_WATCH = (
+    """insert or ignore into watchers select run.number, watcher.number
+    from (values {}) v join runs run on run.id = column1 join runs watcher on watcher.id = column2""",
+    "(?,?)",
+)
+_WATCHERS = """select watcher.number, run.id from json_each(?) ended
+    cross join runs run on run.id = ended.value
+    cross join watchers on watchers.run = run.number
+    cross join runs watcher on watcher.number = watchers.watcher
+    where watcher.status not in ('completed', 'cancelled', 'purged')"""
+_POST = "insert into inbox(run, due, at, sender, body) values {}", "(?,?,?,?,?)"
+_STIR = (
+    "update runs set due = column2 from (values {}) v where number = column1 and ifnull(due > column2, 1)",
+    "(?,?)",
+)
+
+
+@functools.cache
+def _statement(template: tuple[str, str], rows: int) -> str:
+    return template[0].format(",".join([template[1]] * rows))
+
+
+def _many(db: Connection, template: tuple[str, str], rows: Sequence[tuple[Any, ...]]) -> int:
+    changed = 0
+    for start in range(0, len(rows), _ROWS):
+        chunk = rows[start : start + _ROWS]
+        changed += db.execute(_statement(template, len(chunk)), [*chain.from_iterable(chunk)]).rowcount
+    return changed
+
+
+def commit(db: Connection, operations: Sequence[Operation], worker: str | None, now: float) -> list[bool]:
+    db.execute("begin immediate")
+    writes = [op for op in operations if not isinstance(op, Send)]
+    refused: set[int] = set()
+    if not _write(db, writes, worker, now):
+        db.execute("rollback")
+        db.execute("begin immediate")
+        for op in writes:
+            db.execute("savepoint one")
+            if not _write(db, [op], worker, now):
+                db.execute("rollback to one")
+                refused.add(id(op))
+            db.execute("release one")
+    _many(db, _WATCH, [(op.id, op.watcher) for op in writes if isinstance(op, Create) and op.watcher])
+    if len(writes) < len(operations):
+        refused.update(id(op) for op in operations if isinstance(op, Send) and not _send(db, op))
+    db.execute("commit")
+    return [id(op) not in refused for op in operations]
+
+
+def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, now: float) -> bool:
+    """False, with part of the work done, if any is refused."""
+    creates, history, ended, checkpoints = [], [], [], []
+    read: list[int] = []
+    advances: list[tuple[Any, ...]] = []
+    updates: list[tuple[Any, ...]] = []
+    releases: list[tuple[Any, ...]] = []
+    for op in ops:
+        if isinstance(op, Create):
+            batch, owner = op.batch, worker if op.owned else None
+            creates.append((op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now))
+            history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
+            continue
+        row = op.id, op.epoch, op.seq, op.next_seq, now
+        if op.release:
+            releases.append((*row, op.status, op.reason, op.due))
+        elif op.read or op.due is not None or op.status != "running" or not op.batches:
+            updates.append((*row, op.status, op.reason, op.due))
+        else:
+            advances.append(row)
+        for batch in op.batches:
+            history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
+        if op.read:
+            read += op.read
+        if op.status in ENDED:
+            ended.append(op.id)
+        if op.checkpoint:
+            checkpoints.append((op.id, op.checkpoint))
+    if read:
+        db.execute("delete from inbox where id in (select value from json_each(?))", [json.dumps(read)])
+    if (
+        _many(db, _CREATE, creates) != len(creates)
+        or _advance(db, advances) != len(advances)
+        or _many(db, _UPDATE, updates) != len(updates)
+        or _many(db, _RELEASE, releases) != len(releases)
+    ):
+        return False
+    _many(db, _HISTORY, history)
+    for run, checkpoint in checkpoints:
+        db.execute(f"delete from checkpoints where run = {_NUMBER}", [run])
+        pieces = [(run, n, checkpoint.seq, piece) for n, piece in enumerate(checkpoint.pieces)]
+        db.executemany(f"insert into checkpoints values({_NUMBER},?,?,?)", pieces)
+        db.execute("update runs set checkpoint = ? where id = ?", [checkpoint.seq, run])
+    if ended and (told := db.execute(_WATCHERS, [json.dumps(ended)]).fetchall()):
+        _many(db, _POST, [(watcher, 0.0, now, run, b"") for watcher, run in told])
+        _many(db, _STIR, [(watcher, 0.0) for watcher, _ in told])
+    return True
+
+
+def _advance(db: Connection, rows: list[tuple[Any, ...]]) -> int:
+    done = _many(db, _ADVANCE, rows)
+    if done < len(rows):
+        # Those that landed have a new sequence number, so they cannot land twice.
+        done += _many(db, _UPDATE, [(*row, "running", None, None) for row in rows])
+    return done
+
+
+def _send(db: Connection, op: Send) -> bool:
+    found = db.execute(
+        "select number, status, exists(select 1 from mail_keys where run = number and key = ?) from runs where id = ?",
+        [op.key, op.id],
+    ).fetchone()
+    if found is None:
+        return False
+    number, status, delivered = found
+    if delivered or status in FINAL:
+        return bool(delivered)
+    due = op.at if op.delayed else 0.0
+    db.execute("insert into mail_keys values(?,?)", [number, op.key])
+    _many(db, _POST, [(number, due, op.at, None, op.body)])
+    _many(db, _STIR, [(number, due)])
+    if op.unblock and status == "blocked":
+        db.execute("update runs set status = 'running', reason = null where number = ?", [number])
+    return True
+
+
+def purge(db: Connection, before: float, limit: int) -> bool:
+    """A run loses its id at once and its rows a batch at a time, so nobody reads half a history."""
+    doomed = "select number from runs where id is null"
+    old = """select number from runs run where status in ('completed', 'cancelled') and updated <= ?
+        and not exists(select 1 from watchers join runs parent on parent.number = watcher
+            where watchers.run = run.number and parent.status not in ('completed', 'cancelled', 'purged'))"""
+    if not db.execute(f"select exists({doomed}) or exists({old})", [before]).fetchone()[0]:
+        return False
+    db.execute("begin immediate")
+    if not db.execute(doomed).fetchone():
+        db.execute(f"update runs set id = null, status = 'purged' where number in ({old} limit ?)", [before, limit])
+    for table, key, column in (
+        ("history", "rowid", "run"),
+        ("checkpoints", "rowid", "run"),
+        ("inbox", "id", "run"),
+        ("mail_keys", "run, key", "run"),
+        ("watchers", "run, watcher", "run"),
+        ("watchers", "run, watcher", "watcher"),
+    ):
+        some = f"select {key} from {table} where {column} in ({doomed}) limit ?"
+        if db.execute(f"delete from {table} where ({key}) in ({some})", [limit]).rowcount == limit:
+            break
+    else:
+        db.execute("delete from runs where id is null")
+    db.execute("commit")
+    return True
