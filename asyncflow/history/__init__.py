@@ -1,0 +1,1 @@
+"""Reading a run's history: pages, read strategies, restoring and queries."""

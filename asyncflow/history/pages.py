@@ -1,0 +1,96 @@
+"""Pages of history, bounded in count and in bytes."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import attrs
+
+from asyncflow.codec import Codec
+from asyncflow.history.events import HistoryEvent, Origin
+from asyncflow.history.reader import Reader
+from asyncflow.stores.protocol import READ_BYTES
+
+PAGE_BYTES = READ_BYTES
+"""A page holds at least one event, and beyond that about this much."""
+
+
+@attrs.frozen
+class HistoryPage:
+    events: Sequence[Any]
+    next_token: str | None = None
+
+
+class HistorySource(Protocol):
+    """What a read strategy reads from."""
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def task_list(self) -> str: ...
+    @property
+    def identity(self) -> str: ...
+
+    async def page(self, size: int = 1000, token: str | None = None) -> HistoryPage:
+        """The newest events, or those after the page that gave `token`. Newest first."""
+
+
+def check_page_size(size: int) -> int:
+    if type(size) is not int or size < 1:
+        raise ValueError(f"a page size must be a whole number of at least 1, not {size!r}")
+    return size
+
+
+async def read_events(reader: Reader, codec: Codec, seq: int, stop: int, size: int) -> list[HistoryEvent]:
+    """One page's worth, from `seq` towards `stop`, which is left out and may lie on either side."""
+    events: list[HistoryEvent] = []
+    step, room = 1 if stop > seq else -1, PAGE_BYTES
+    while seq != stop and len(events) < size:
+        wanted = min(size - len(events), abs(stop - seq))
+        span = await reader.span(seq, step < 0, max(wanted, 100))
+        origin = Origin(reader.run_id, span.time, span.size // len(span.records), codec)
+        available = span.end - seq if step > 0 else seq - span.seq + 1
+        count = min(wanted, available, max(room // origin.size_each, 0 if events else 1))
+        if not count:
+            break
+        records, first = span.records, span.seq
+        events += [HistoryEvent(n, records[n - first], origin) for n in range(seq, seq + count * step, step)]
+        seq, room = seq + count * step, room - count * origin.size_each
+    return events
+
+
+def token_for(run: str, seq: int) -> str:
+    """The check sum catches mix-ups. It is no secret, as a token gives nothing that its holder lacks."""
+    return f"{seq}.{hashlib.blake2b(f'{run}:{seq}'.encode(), digest_size=8).hexdigest()}"
+
+
+@attrs.define
+class StoredSource:
+    """A run's history as it stood at `head`, however much is appended meanwhile."""
+
+    reader: Reader
+    codec: Codec
+    head: int
+    incarnation: object
+    task_list: str
+    identity: str
+
+    @property
+    def run_id(self) -> str:
+        return self.reader.run_id
+
+    async def page(self, size: int = 1000, token: str | None = None) -> HistoryPage:
+        seq = self.head if token is None else self._place(token)
+        events = await read_events(self.reader, self.codec, seq, 0, check_page_size(size))
+        rest = seq - len(events)
+        return HistoryPage(events, self._token(rest) if rest else None)
+
+    def _token(self, seq: int) -> str:
+        return token_for(f"{self.incarnation}:{self.run_id}", seq)
+
+    def _place(self, token: str) -> int:
+        digits = token.partition(".")[0] if isinstance(token, str) else ""
+        seq = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
+        if 0 < seq <= self.head and token == self._token(seq):
+            return seq
+        raise ValueError(f"{token!r:.80} is not a page token of run {self.run_id!r}")

@@ -1,0 +1,66 @@
+"""From a stored history to a run's state."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from asyncflow.core.checkpoint import Loader
+from asyncflow.core.events import reindex
+from asyncflow.core.fold import apply
+from asyncflow.core.records import Record
+from asyncflow.core.state import RunState
+from asyncflow.history.events import HistoryEvent
+from asyncflow.history.pages import HistoryPage, StoredSource
+from asyncflow.history.reader import Reader
+from asyncflow.history.strategies import ReadStrategy, checked_pages
+from asyncflow.stores.protocol import Checkpoint
+
+_HELD_BYTES = 16 << 20
+"""Pages come newest first and are folded oldest first. Past this much, the rest is read forwards."""
+
+
+def stored_pages(strategy: ReadStrategy, source: StoredSource) -> AsyncGenerator[HistoryPage, None]:
+    run_id = source.run_id
+    return checked_pages(
+        strategy,
+        source,
+        source.head,
+        lambda event: type(event) is HistoryEvent and event.origin.run_id == run_id,
+    )
+
+
+async def from_checkpoint(checkpoint: Checkpoint | None) -> RunState:
+    loader = Loader()
+    for index, piece in enumerate(checkpoint.pieces if checkpoint else ()):
+        if index:
+            await asyncio.sleep(0)
+        if not loader.add(piece):
+            break
+    return loader.finish() or RunState()
+
+
+async def catch_up(state: RunState, reader: Reader, last: int) -> RunState:
+    async for records in reader.forwards(state.seq, last):
+        for record in records:
+            apply(state, record)
+    return state
+
+
+async def restore(checkpoint: Checkpoint | None, strategy: ReadStrategy, source: StoredSource) -> RunState:
+    """Pull pages back to the checkpoint. Whatever the strategy leaves out is read here, so it cannot mislead."""
+    state = await from_checkpoint(checkpoint)
+    newest: list[Record] = []
+    held = 0
+    async with contextlib.aclosing(stored_pages(strategy, source)) as pages:
+        async for page in pages:
+            newest += [event.record for event in page.events if event.seq > state.seq]
+            held += sum([event.origin.size_each for event in page.events])
+            if page.events[-1].seq <= state.seq + 1 or held > _HELD_BYTES:
+                break
+    await catch_up(state, source.reader, source.head - len(newest))
+    while newest:
+        apply(state, newest.pop())
+        if len(newest) % 5000 == 4999:
+            await asyncio.sleep(0)
+    reindex(state)
+    return state

@@ -1,0 +1,85 @@
+"""`fork`: one branch for each item, and a join over them all."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
+from typing import Any, Generic, Literal, TypeVar, overload
+
+from asyncflow.machine.context import context
+from asyncflow.machine.task import Task
+
+R = TypeVar("R")
+
+
+def _count(value: int | None, what: str) -> int | None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"a fork's {what} must be a whole number of at least 1, not {value!r}")
+    return value
+
+
+class Fork(Generic[R]):
+    """Await it for a list in item order, or iterate it for results as they finish."""
+
+    def __init__(
+        self,
+        task: Task[..., Any],
+        items: Iterable[Any] | AsyncIterable[Any],
+        shared: tuple[Any, ...],
+        limit: int | None,
+        return_exceptions: bool,
+        quorum: int | None,
+        identity: Callable[[Any], object] | None,
+        key: str | None,
+    ) -> None:
+        if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
+            raise TypeError(f"a fork's items must be an iterable or an async iterable, not {type(items).__name__}")
+        self.task, self.items, self.shared = task, items, shared
+        self.limit, self.quorum = _count(limit, "limit"), _count(quorum, "quorum")
+        self.return_exceptions, self.identity = bool(return_exceptions), identity
+        self._join = context("fork").fork(self, key)
+
+    def __await__(self) -> Generator[Any, None, list[R]]:
+        return self._join.gather().__await__()
+
+    def __aiter__(self) -> AsyncIterator[R]:
+        return self._join.stream()
+
+
+@overload
+def fork(
+    task: Task[..., R],
+    items: Iterable[Any] | AsyncIterable[Any],
+    *shared: Any,
+    limit: int | None = None,
+    return_exceptions: Literal[False] = False,
+    quorum: int | None = None,
+    identity: Callable[[Any], object] | None = None,
+    key: str | None = None,
+) -> Fork[R]: ...
+@overload
+def fork(
+    task: Task[..., R],
+    items: Iterable[Any] | AsyncIterable[Any],
+    *shared: Any,
+    limit: int | None = None,
+    return_exceptions: bool,
+    quorum: int | None = None,
+    identity: Callable[[Any], object] | None = None,
+    key: str | None = None,
+) -> Fork[R | Exception]: ...
+def fork(
+    task: Task[..., Any],
+    items: Iterable[Any] | AsyncIterable[Any],
+    *shared: Any,
+    limit: int | None = None,
+    return_exceptions: bool = False,
+    quorum: int | None = None,
+    identity: Callable[[Any], object] | None = None,
+    key: str | None = None,
+) -> Fork[Any]:
+    """Run `task(item, *shared)` for each item, pulling items as there is room.
+
+    `limit` bounds the branches in progress. `quorum=n` gives the first n successes and cancels the
+    rest. `identity` drops any item, first or added, whose `identity(item)` the join has seen.
+    """
+    return Fork(task, items, shared, limit, return_exceptions, quorum, identity, key)

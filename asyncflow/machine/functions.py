@@ -1,0 +1,117 @@
+"""The functions that a running state calls, other than `fork`.
+
+Those that give a coroutine are plain functions, so that a call takes its key when it is made and
+not when it is first awaited.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager
+from datetime import datetime
+from typing import Any, TypeVar, overload
+
+import attrs
+
+from asyncflow.clock import Duration, moment
+from asyncflow.core.names import check_name
+from asyncflow.machine.context import Current, context
+from asyncflow.machine.event import Event
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.task import Need, Task, as_event, as_needs
+
+T = TypeVar("T")
+In = TypeVar("In")
+
+
+def current() -> Current:
+    return context("current")
+
+
+def sleep(duration: Duration | datetime, /, key: str | None = None) -> Coroutine[Any, Any, None]:
+    """Sleep for a while or until a moment. The timer survives restarts, and the run may leave memory."""
+    return context("sleep").sleep(duration, key)
+
+
+@overload
+def wait(
+    event: Event[T],
+    *more: Event[T],
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, T]: ...
+@overload
+def wait(
+    event: Need,
+    *more: Need,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, Any]: ...
+def wait(
+    event: Need,
+    *more: Need,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, Any]:
+    """Consume the oldest unconsumed occurrence of any of the events, and give its value.
+
+    With `fresh=True`, only one that comes later. Raises `WaitTimeout` at the deadline.
+    """
+    return context("wait").wait([as_event(each) for each in (event, *more)], timeout, fresh, key)
+
+
+def child(
+    machine: Machine[In, T] | str, input: In | None = None, id: str | None = None, key: str | None = None
+) -> Coroutine[Any, Any, T]:
+    """Start a run of its own and give its result. It is cancelled with its parent."""
+    return context("child").child(machine, input, None if id is None else check_name(id, "a run's id"), key)
+
+
+def timeout(duration: Duration | datetime, /, key: str | None = None) -> AbstractAsyncContextManager[None]:
+    """`asyncio.timeout` with a deadline that survives restarts and parking."""
+    return context("timeout").timeout(duration, key)
+
+
+async def patched(name: str) -> bool:
+    """False in a state that passed this point before the change named `name` was deployed."""
+    return context("patched").patched(check_name(name, "a patch's name"))
+
+
+def add_branch(task: Task[..., Any], item: Any, *shared: Any) -> None:
+    """Add `task(item, *shared)` to the nearest enclosing join, if the enclosing branch succeeds."""
+    context("add_branch").add_branch(task, (item, *shared))
+
+
+def add_state(
+    name: str,
+    task: Task[..., T],
+    *args: Any,
+    needs: Need | Iterable[Need] = (),
+    output: Event[Any] | str | None = None,
+) -> Event[T]:
+    """Add a top-level state, if the caller succeeds. It gets `args` and then its needs' values."""
+    raised = as_event(name if output is None else output).name
+    names = tuple([as_event(need).name for need in as_needs(needs)])
+    context("add_state").add_state(check_name(name, "a state's name"), task, args, names, raised)
+    return Event(raised, task.hints.get("return", Any))
+
+
+def emit(event: Event[Any] | str, value: Any = None) -> None:
+    """Raise an event, if the caller succeeds."""
+    context("emit").emit(as_event(event), value)
+
+
+@attrs.frozen
+class Again:
+    args: tuple[Any, ...]
+    after: Duration | datetime | None
+
+
+def again(*args: Any, after: Duration | datetime | None = None) -> Any:
+    """Return this to commit the state's growth, forget its calls, and run it with new arguments."""
+    if after is not None:
+        moment(after, 0.0, "after")
+    return Again(args, after)

@@ -1,0 +1,161 @@
+"""A machine that has been checked, with the forms of everything that its runs store."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from asyncflow.codec import Codec
+from asyncflow.core.names import INPUT
+from asyncflow.core.records import Closed, Declared, Occurrence, Returned
+from asyncflow.core.state import OPEN, PENDING, RunState
+from asyncflow.errors import DefinitionError, EncodingError
+from asyncflow.machine import validation
+from asyncflow.machine.event import Event
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.signature import Signature
+from asyncflow.machine.task import Task
+
+Overrides = Mapping[Task[..., Any], Callable[..., Any]]
+
+NULL = b"null"
+
+
+class Plan:
+    def __init__(
+        self,
+        machine: Machine[Any, Any],
+        codec: Codec,
+        others: Mapping[str, Machine[Any, Any]],
+        overrides: Overrides,
+    ) -> None:
+        """`others` are the machines beside it, whose tasks it may use too."""
+        self.machine, self.name, self.codec = machine, machine.name, codec
+        self._others, self._overrides = others, overrides
+        self._by_task: dict[Task[..., Any], Signature] = {}
+        self._by_name: dict[str, Signature] = {}
+        for task in machine.tasks.values():
+            self.signature(task)
+        graph = {name: validation.needs_of(state, self._by_name[name]) for name, state in machine.states.items()}
+        self.types = self._event_types(graph)
+        validation.check_types(graph, self._by_name, self.types, codec)
+        validation.check_skips(machine, graph, self._by_name)
+        self.declared = Declared(tuple(graph.items()), machine.result.name if machine.result else None)
+        self._consumers: dict[str, list[tuple[Signature, int]]] = {}
+        for name, needs in graph.items():
+            for slot, need in enumerate(needs):
+                self._consumers.setdefault(need, []).append((self._by_name[name], slot))
+        self._output = machine.type_arguments[1]
+        self._check_result([name for name in graph if name not in self._consumers])
+
+    def _event_types(self, graph: validation.Graph) -> dict[str, Any]:
+        types = {name: self._by_name[name].result.annotation for name in graph}
+        given = self.machine.type_arguments[0]
+        roots = [(self._by_name[name], needs.index(INPUT)) for name, needs in graph.items() if INPUT in needs]
+        wanted = (signature.form(slot).annotation for signature, slot in roots)
+        types[INPUT] = next((each for each in (given, *wanted) if each is not Any), Any)
+        mentions = [(state.task.describe(), need) for state in self.machine.states.values() for need in state.needs]
+        whole = f"machine {self.name!r}"
+        mentions += [(whole, self.machine.result or INPUT), (whole, Event(INPUT, given))]
+        for where, event in mentions:
+            if isinstance(event, Event) and event.type is not Any:
+                self._check_storable(event.type, f"event {event.name!r} of {where}")
+                if not self.codec.fits(types.setdefault(event.name, event.type), event.type):
+                    other = validation.spelled(types[event.name])
+                    raise DefinitionError(f"{where} has {event!r}, but elsewhere that event is {other}")
+        return types
+
+    def _check_storable(self, annotation: Any, what: str) -> None:
+        try:
+            self.codec.form(annotation)
+        except DefinitionError as error:
+            raise DefinitionError(f"{what}: {error}") from None
+
+    def _check_result(self, sinks: list[str]) -> None:
+        self._check_storable(self._output, f"the result of machine {self.name!r}")
+        names = [self.machine.result.name] if self.machine.result else sinks
+        if len(names) == 1 and not self.codec.fits(given := self.types.get(names[0], Any), self._output):
+            raise DefinitionError(
+                f"machine {self.name!r} has the result type {validation.spelled(self._output)}, "
+                f"but {names[0]!r} gives {validation.spelled(given)}"
+            )
+
+    def signature(self, task: Task[..., Any]) -> Signature:
+        try:
+            return self._by_task[task]
+        except (KeyError, TypeError):
+            pass
+        if not isinstance(task, Task):
+            raise TypeError(f"{task!r} is not a task; register it with @machine.task")
+        if task.machine is not self.machine and self._others.get(task.machine.name) is not task.machine:
+            raise DefinitionError(
+                f"machine {self.name!r} uses {task.describe()}, which a restart could not find; "
+                f"pass that machine to Runtime() as well"
+            )
+        name = task.name if task.machine is self.machine else f"{task.machine.name}:{task.name}"
+        signature = self._by_task[task] = self._by_name[name] = Signature(task, name, self.codec)
+        if task in self._overrides:
+            signature.override(self._overrides[task])
+        return signature
+
+    def find(self, name: str) -> Signature | None:
+        """The task that a history names, if today's code has it."""
+        if name in self._by_name:
+            return self._by_name[name]
+        task = self.machine.tasks.get(name)
+        for other in self._others.values():
+            if task is None and name.startswith(f"{other.name}:"):
+                task = other.tasks.get(name[len(other.name) + 1 :])
+        return None if task is None else self.signature(task)
+
+    def missing(self, state: RunState) -> str | None:
+        """What the run still needs that today's code lacks."""
+        for node in state.nodes.values():
+            if node.status in (PENDING, OPEN) and node.runs_a_task and self.find(node.task) is None:
+                return f"the code here lacks the task {node.task!r} of machine {self.name!r}, which the run needs"
+        return None
+
+    def encode_input(self, value: object) -> bytes:
+        consumers = self._consumers.get(INPUT, ())
+        if value is None and all(slot >= signature.required for signature, slot in consumers):
+            return NULL
+        try:
+            if self.types[INPUT] is Any and not consumers:
+                return self.codec.loose(value)
+            return self.codec.form(self.types[INPUT]).encode(value)
+        except EncodingError as error:
+            where = f" (state {consumers[0][0].name!r})" if consumers else ""
+            raise EncodingError(f"the input of machine {self.name!r}{where}: {error}") from None
+
+    def read(self, name: str, occurrence: Occurrence, wanted: Any) -> Any:
+        """An event's value, for a consumer annotated `wanted`."""
+        assert occurrence.value is not None
+        given = self.given(name, occurrence)
+        if given is Any and wanted is Any:
+            return self.codec.plain(occurrence.value)
+        return self.codec.reader(given, wanted)(occurrence.value)
+
+    def given(self, name: str, occurrence: Occurrence) -> Any:
+        producer = self.find(occurrence.task) if occurrence.task else None
+        return producer.result.annotation if producer else self.types.get(name, Any)
+
+    def objection(self, name: str, value: bytes, state: RunState | None = None) -> str | None:
+        """Why a value from outside does not fit the event, as far as the machine and the run's states tell."""
+        consumers = list(self._consumers.get(name, ()))
+        for node in (state.nodes[path] for path in state.dependents.get(name, ())) if state else ():
+            if node.creator and (signature := self.find(node.task)):
+                slot = len(node.args or ()) + node.needs.index(name)
+                if signature.accepts(len(node.args or ()) + len(node.needs)):
+                    consumers.append((signature, slot))
+        try:
+            for wanted in (Any, *[signature.form(slot).annotation for signature, slot in consumers]):
+                self.read(name, Occurrence(0, value), wanted)
+        except EncodingError as error:
+            return str(error)
+        return None
+
+    def result(self, closed: Closed | Returned) -> Any:
+        wanted = self._output if closed.single else Any
+        values = {
+            name: None if output.value is None else self.read(name, output, wanted)
+            for name, output in closed.outputs.items()
+        }
+        return next(iter(values.values())) if closed.single else values

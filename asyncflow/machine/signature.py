@@ -1,0 +1,139 @@
+"""A task's parameters and result as stored forms, prepared once."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asyncflow.codec import Codec, Form
+from asyncflow.core.records import Args
+from asyncflow.errors import DefinitionError, EncodingError
+from asyncflow.machine.task import Task, is_async
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Signature:
+    def __init__(self, task: Task[..., Any], name: str, codec: Codec) -> None:
+        self.task = task
+        self.name = name
+        """What the task is called in the histories of the machine that uses it."""
+        self.override(task.fn)
+        self._inspected = inspect.signature(task.fn)
+        self._forms: dict[str, Form] = {}
+        self.positional: list[str] = []
+        self.required = 0
+        self._rest = self._extra = ""
+        self._needs_keywords = False
+        for parameter in self._inspected.parameters.values():
+            self._forms[parameter.name] = self._form(codec, parameter.name)
+            required = parameter.default is parameter.empty
+            if parameter.kind in _POSITIONAL:
+                self.positional.append(parameter.name)
+                self.required += required
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                self._rest = parameter.name
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                self._extra = parameter.name
+            else:
+                self._needs_keywords |= required
+        self.result = self._form(codec, "return")
+        self._leading = [self._forms[name] for name in self.positional]
+
+    def override(self, fn: Callable[..., Any]) -> None:
+        """Run another function under this task's name, types and policy."""
+        self.fn = fn
+        self.is_async = is_async(fn)
+        self.pool = self.task.pool if fn is self.task.fn else None
+        self.on_loop = self.is_async and self.pool is None
+
+    def _form(self, codec: Codec, name: str) -> Form:
+        annotation = self.task.hints.get(name, Any)
+        try:
+            return codec.form(annotation)
+        except DefinitionError as error:
+            what = "result" if name == "return" else f"parameter {name!r}"
+            raise DefinitionError(f"the {what} of {self.task.describe()}: {error}") from None
+
+    def accepts(self, count: int) -> bool:
+        """Whether that many positional arguments are enough and not too many."""
+        return not self._needs_keywords and self.required <= count and (count <= len(self._leading) or bool(self._rest))
+
+    def check(self, count: int, keywords: Sequence[str] = ()) -> None:
+        if keywords or not self.accepts(count):
+            try:
+                self._inspected.bind(*range(count), **dict.fromkeys(keywords))
+            except TypeError as error:
+                raise TypeError(f"{self.name}{self._inspected}: {error}") from None
+
+    def parameter(self, slot: int | str) -> str:
+        if isinstance(slot, str):
+            return slot
+        return self.positional[slot] if slot < len(self.positional) else f"{self._rest}[{slot - len(self.positional)}]"
+
+    def form(self, slot: int | str) -> Form:
+        """The form of the argument at a position or under a keyword."""
+        if isinstance(slot, str):
+            return self._forms.get(slot) or self._forms[self._extra]
+        return self._leading[slot] if slot < len(self._leading) else self._forms[self._rest]
+
+    def misfit(self, slot: int | str, error: EncodingError) -> EncodingError:
+        return EncodingError(f"argument {self.parameter(slot)!r} of {self.name!r}: {error}")
+
+    def encode(self, args: Sequence[Any], start: int = 0) -> Args:
+        encoded, slot = [], start
+        try:
+            for arg in args:
+                encoded.append(self.form(slot).encode(arg))
+                slot += 1
+        except EncodingError as error:
+            raise self.misfit(slot, error) from None
+        return tuple(encoded)
+
+    def encode_keywords(self, kwargs: dict[str, Any]) -> Args:
+        encoded = []
+        for name, arg in kwargs.items():
+            try:
+                encoded.append(self.form(name).encode(arg))
+            except EncodingError as error:
+                raise self.misfit(name, error) from None
+        return tuple(encoded)
+
+    def decode(self, args: Args, keywords: Sequence[str] = ()) -> list[Any]:
+        """All the values, those of the keywords last."""
+        values: list[Any] = []
+        slots = self._slots(args, keywords) if keywords else range(len(args))
+        try:
+            for slot, arg in zip(slots, args, strict=False):
+                values.append(self.form(slot).decode(arg))
+        except EncodingError as error:
+            raise self.misfit(slots[len(values)], error) from None
+        return values
+
+    def _slots(self, args: Args, keywords: Sequence[str], start: int = 0) -> Sequence[int | str]:
+        return [*range(start, start + len(args) - len(keywords)), *keywords]
+
+    def difference(
+        self, stored: tuple[Args, Sequence[str]], fresh: tuple[Args, Sequence[str]], start: int = 0
+    ) -> str | None:
+        """The first parameter whose argument differs. One left to its default equals that default."""
+        if stored == fresh:
+            return None
+        then, now = (
+            {self.parameter(slot): (slot, arg) for slot, arg in zip(self._slots(*call, start), call[0], strict=True)}
+            for call in (stored, fresh)
+        )
+        for name in {**then, **now}:
+            slot, _ = now.get(name) or then[name]
+            old, new = (side[name][1] if name in side else self._default(name) for side in (then, now))
+            if old is None or new is None or not self.form(slot).same(old, new):
+                return name
+        return None
+
+    def _default(self, name: str) -> bytes | None:
+        parameter = self._inspected.parameters.get(name)
+        if parameter is None or parameter.default is parameter.empty:
+            return None
+        try:
+            return self._forms[name].encode(parameter.default)
+        except EncodingError:
+            return None
