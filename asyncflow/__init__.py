@@ -1,5 +1,46 @@
 """Durable orchestration for asyncio."""
 
+from asyncflow.client.client import Client
+from asyncflow.client.description import Description, RunInfo, StateInfo
+from asyncflow.client.run import Run
+from asyncflow.errors import (
+    AsyncflowError,
+    DefinitionError,
+    EncodingError,
+    IncompleteHistory,
+    PoolError,
+    ReplayMismatch,
+    RunCancelled,
+    RunConflict,
+    RunFailed,
+    RunFinished,
+    RunNotFound,
+    Skip,
+    StoreError,
+    StrategyError,
+    TaskFailed,
+    UsageError,
+    WaitTimeout,
+)
+from asyncflow.history.events import HistoryEvent
+from asyncflow.history.pages import HistoryPage, HistorySource
+from asyncflow.history.strategies import ReadAllEvents, ReadFirstPage, TaskList
+from asyncflow.machine.event import Event
+from asyncflow.machine.fork import Fork, fork
+from asyncflow.machine.functions import (
+    add_branch,
+    add_state,
+    again,
+    child,
+    current,
+    emit,
+    patched,
+    sleep,
+    timeout,
+    wait,
+)
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.task import Task
 from asyncflow.reactors import (
     EagerReactor,
     LazyReactor,
@@ -9,13 +50,60 @@ from asyncflow.reactors import (
     SimpleStream,
     Stream,
 )
+from asyncflow.retry import Retry
+from asyncflow.runtime.runtime import Runtime
 
 __all__ = [
+    "AsyncflowError",
+    "Client",
+    "DefinitionError",
+    "Description",
     "EagerReactor",
+    "EncodingError",
+    "Event",
+    "Fork",
+    "HistoryEvent",
+    "HistoryPage",
+    "HistorySource",
+    "IncompleteHistory",
     "LazyReactor",
+    "Machine",
+    "PoolError",
     "Reactor",
     "ReactorPool",
+    "ReadAllEvents",
+    "ReadFirstPage",
+    "ReplayMismatch",
+    "Retry",
+    "Run",
+    "RunCancelled",
+    "RunConflict",
+    "RunFailed",
+    "RunFinished",
+    "RunInfo",
+    "RunNotFound",
+    "Runtime",
     "SimpleReactor",
     "SimpleStream",
+    "Skip",
+    "StateInfo",
+    "StoreError",
+    "StrategyError",
     "Stream",
+    "Task",
+    "TaskFailed",
+    "TaskList",
+    "UsageError",
+    "WaitTimeout",
+    "add_branch",
+    "add_state",
+    "again",
+    "child",
+    "current",
+    "emit",
+    "fork",
+    "patched",
+    "sleep",
+    "timeout",
+    "wait",
 ]

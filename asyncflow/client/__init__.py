@@ -1,0 +1,1 @@
+"""Starting, finding and steering runs, without executing any."""

@@ -1,0 +1,125 @@
+"""`Client`: everything that can be done to runs from outside them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from datetime import datetime
+from typing import Any, Self, TypeVar, get_args
+
+import cattrs
+
+from asyncflow.client.catalogue import Catalogue
+from asyncflow.client.connection import Connection, fresh_id
+from asyncflow.client.description import RunInfo
+from asyncflow.client.run import Run
+from asyncflow.clock import Clock, Duration, moment
+from asyncflow.codec import Codec
+from asyncflow.core.names import check_name
+from asyncflow.core.records import Started
+from asyncflow.errors import UsageError
+from asyncflow.machine.machine import Machine
+from asyncflow.stores import from_url
+from asyncflow.stores.protocol import Status, Store
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+DEFAULT_STORE = "sqlite:///asyncflow.db"
+CLOSING_SECONDS = 2.0
+_PAGE = 500
+
+
+class Client:
+    """Starts, finds and steers runs in a store, and executes none. Machines are objects or names.
+
+    It connects on first use. Close it with `async with` or `aclose()`.
+    """
+
+    def __init__(
+        self,
+        store: str | Store = DEFAULT_STORE,
+        *,
+        converter: cattrs.Converter | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        if not isinstance(store, str) and not hasattr(store, "commit"):
+            raise TypeError(f"store must be a URL such as {DEFAULT_STORE!r}, not {store!r}")
+        self._store = from_url(store) if isinstance(store, str) else store
+        self._catalogue = Catalogue(Codec(converter))
+        self._clock = clock or Clock()
+        self._connection: Connection | None = None
+        self._connecting = asyncio.Lock()
+        self._closed = False
+
+    async def __aenter__(self) -> Self:
+        self._closed = False
+        await self._connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        connection, self._connection, self._closed = self._connection, None, True
+        if connection is not None:
+            await connection.close(CLOSING_SECONDS)
+
+    async def _connect(self) -> Connection:
+        if self._closed:
+            raise UsageError("this client is closed")
+        async with self._connecting:
+            if self._connection is None:
+                connection = Connection(self._store, self._catalogue.codec, self._clock)
+                await connection.open()
+                self._connection = connection
+            return self._connection
+
+    async def start(
+        self,
+        machine: Machine[In, Out] | str,
+        input: In | None = None,
+        id: str | None = None,
+        delay: Duration | datetime | None = None,
+        *,
+        connection: object = None,
+    ) -> Run[Out]:
+        """Store a new run and give its handle. An id that has this machine and input already gives that run.
+
+        With the application's own PostgreSQL `connection`, the run is stored when its transaction commits.
+        """
+        name, data, plan = self._catalogue.prepare(machine, input)
+        nonce = fresh_id()
+        id = nonce if id is None else check_name(id, "a run's id")
+        at = None if delay is None else moment(delay, self._clock.time(), "delay")
+        ours = await self._connect()
+        within = None if connection is None else ours.store.within(connection)
+        await ours.start(id, Started(name, data, plan is not None, nonce, at), plan, within)
+        return Run(self._connect, id, plan, ours.codec)
+
+    async def run(self, machine: Machine[In, Out] | str, input: In | None = None, id: str | None = None) -> Out:
+        """Start a run and wait for its result."""
+        return await (await self.start(machine, input, id)).result()
+
+    async def get(self, id: str, machine: Machine[Any, Out] | None = None) -> Run[Out]:
+        """The run with that id. `machine` gives its result a type, where this client has not met it yet."""
+        connection = await self._connect()
+        row = await connection.row(check_name(id, "a run's id"))
+        if machine is not None and machine.name != row.machine:
+            raise UsageError(f"run {id!r} belongs to machine {row.machine!r}, not {machine.name!r}")
+        plan = self._catalogue.plan(machine) if machine else self._catalogue.by_name.get(row.machine)
+        return Run(self._connect, id, plan, connection.codec)
+
+    async def runs(
+        self, machine: Machine[Any, Any] | str | None = None, status: Status | None = None
+    ) -> AsyncIterator[RunInfo]:
+        """The runs in the store, newest first."""
+        if status is not None and status not in get_args(Status):
+            raise ValueError(f"status must be one of {', '.join(get_args(Status))}, not {status!r}")
+        name = machine.name if isinstance(machine, Machine) else machine and check_name(machine, "a machine's name")
+        before = None
+        while True:
+            rows = await (await self._connect()).store.scan(name, status, before, _PAGE)
+            for row in rows:
+                yield RunInfo.of(row)
+            if len(rows) < _PAGE:
+                return
+            before = rows[-1].number

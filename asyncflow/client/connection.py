@@ -1,0 +1,137 @@
+"""An open store, and what can be done to runs through it. A runtime's host builds on this."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from asyncflow.client.committer import Committer
+from asyncflow.client.watch import Watch
+from asyncflow.clock import Clock
+from asyncflow.codec import Codec
+from asyncflow.core import records as r
+from asyncflow.core.names import INPUT
+from asyncflow.core.state import RunState
+from asyncflow.errors import RunConflict, RunNotFound
+from asyncflow.history.reader import Reader
+from asyncflow.history.restore import catch_up, from_checkpoint
+from asyncflow.machine.plan import Plan
+from asyncflow.stores.protocol import ENDED, Batch, Create, Row, Send, Store, Transaction
+
+Claim = tuple[Plan, Callable[[Create, list[r.Record]], None]]
+
+
+def fresh_id() -> str:
+    """Unique, and rising with time so that new runs sit together in the store's indexes."""
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
+
+
+class Connection:
+    def __init__(self, store: Store, codec: Codec, clock: Clock) -> None:
+        self.store, self.codec, self.clock = store, codec, clock
+        self.committer = Committer(store, clock)
+        self.watch = Watch(store)
+
+    async def open(self, lease: float | None = None) -> None:
+        await self.store.open(lease, self._hinted)
+
+    def _hinted(self) -> None:
+        self.watch.hint()
+        self.stirred()
+
+    async def close(self, patience: float) -> None:
+        try:
+            await self.committer.close(patience)
+            await self.watch.close()
+        finally:
+            await self.store.close()
+
+    # A host fills these in.
+
+    def hosted(self, machine: str) -> Plan | None:
+        return None
+
+    def claim(self, machine: str) -> Claim | None:
+        """If a new run of the machine can begin here at once, its plan and what takes it on."""
+        return None
+
+    def holds(self, id: str) -> bool:
+        """Whether the run is here and unfinished, so that its end will be told to `watch`."""
+        return False
+
+    def stirred(self) -> None:
+        """Something may have become due."""
+
+    def seized(self, id: str) -> None:
+        """The run has been taken from its owner."""
+
+    async def flush(self, id: str) -> None:
+        """Commit what the run, if it is here, has recorded."""
+
+    def reader(self, id: str) -> Reader:
+        return Reader(self.store.read, id)
+
+    async def row(self, id: str, within: Transaction | None = None) -> Row:
+        rows = await (within or self.store).get([id])
+        if not rows:
+            raise RunNotFound(f"the store has no run {id!r}")
+        return rows[0]
+
+    async def state(self, row: Row) -> RunState:
+        checkpoint = await self.store.checkpoint(row.id) if row.checkpoint else None
+        return await catch_up(await from_checkpoint(checkpoint), self.reader(row.id), row.seq)
+
+    async def ending(self, row: Row) -> r.Closed | None:
+        if row.status not in ENDED:
+            return None
+        closed = await self.reader(row.id).get(row.seq, 1)
+        assert isinstance(closed, r.Closed)
+        return closed
+
+    async def start(self, id: str, started: r.Started, plan: Plan | None, within: Transaction | None = None) -> None:
+        """Create the run, or make sure that the one under its id is the same."""
+        store = within or self.store
+        while not await self._create(id, started, within):
+            if not await store.get([id]):
+                continue  # purged just now
+            first = await Reader(store.read, id).get(1, 1)
+            assert isinstance(first, r.Started)
+            if first.machine != started.machine:
+                raise RunConflict(f"run {id!r} belongs to machine {first.machine!r}, not {started.machine!r}")
+            typed = plan is not None and self.codec.form(plan.types[INPUT]).same(first.input, started.input)
+            either_loose = not (first.checked and started.checked) or plan is None or plan.types[INPUT] is Any
+            if not (typed or (either_loose and self.codec.same(first.input, started.input))):
+                raise RunConflict(f"run {id!r} of machine {first.machine!r} was started with another input")
+            return
+
+    async def _create(self, id: str, started: r.Started, within: Transaction | None) -> bool:
+        claim = self.claim(started.machine) if started.at is None and within is None else None
+        records: list[r.Record] = [started, claim[0].declared] if claim else [started]
+        batch = Batch(1, len(records), self.clock.time(), r.pack([r.encode(record) for record in records]))
+        # Epochs start from the time, so the owner of a purged run cannot write to a new one of the same id.
+        create = Create(id, started.machine, time.time_ns() // 1000, batch, "running", watcher=started.parent)
+        if claim:
+            create.owned = True
+            return await self.committer.submit(create, len(batch.body), lambda: claim[1](create, records))
+        create.status, create.due = ("running", 0.0) if started.at is None else ("waiting", started.at)
+        return await self._submit(create, len(batch.body), within)
+
+    async def send(
+        self,
+        id: str,
+        record: r.Signalled | r.Cancelled,
+        key: str | None,
+        at: float | None,
+        within: Transaction | None = None,
+    ) -> bool:
+        """False if the run is unknown or over."""
+        body = r.encode(record)
+        key = fresh_id() if key is None else f"={key}"
+        unblock = isinstance(record, r.Cancelled)
+        send = Send(id, key, body, self.clock.time() if at is None else at, at is not None, unblock)
+        return await self._submit(send, len(body), within)
+
+    async def _submit(self, operation: Create | Send, size: int, within: Transaction | None) -> bool:
+        if within is None:
+            return await self.committer.submit(operation, size, self.stirred)
+        return (await within.commit([operation], self.clock.time()))[0]

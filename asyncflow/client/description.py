@@ -1,0 +1,154 @@
+"""Where a run stands, in plain words."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import islice
+
+import attrs
+
+from asyncflow.clock import to_datetime
+from asyncflow.core import records as r
+from asyncflow.core.barrier import count
+from asyncflow.core.names import show
+from asyncflow.core.state import BRANCH, CHILD, FAILED, JOIN, OPEN, PENDING, WAIT, Node, RunState
+from asyncflow.machine.plan import Plan
+from asyncflow.stores.protocol import FINAL, Mail, Row, Status
+
+MOST_STATES = 100
+_MOST_BRANCHES = 5
+_MOST_NAMES = 5
+
+
+@attrs.frozen
+class RunInfo:
+    id: str
+    machine: str
+    status: Status
+    reason: str | None
+    created: datetime
+    updated: datetime
+
+    @staticmethod
+    def of(row: Row) -> "RunInfo":
+        return RunInfo(row.id, row.machine, row.status, row.reason, to_datetime(row.created), to_datetime(row.updated))
+
+
+@attrs.frozen
+class StateInfo:
+    name: str
+    status: str
+    """One of "pending", "running", "waiting" and "failed"."""
+    waits_for: str | None
+    failures: int
+
+    def __str__(self) -> str:
+        verb = "failed with" if self.status == "failed" else "waits for"
+        return f"{self.name} {verb} {self.waits_for}" if self.waits_for else f"{self.name} is running"
+
+
+@attrs.frozen
+class Description(RunInfo):
+    states: tuple[StateInfo, ...]
+    """The first hundred unfinished states, with a few branches of each fork."""
+    signals: tuple[str, ...]
+    """The names of signals that nothing has consumed, delayed ones included."""
+
+    def __str__(self) -> str:
+        return f"run {self.id!r} of {self.machine!r} is {self.status}" + (f": {self.reason}" if self.reason else "")
+
+
+def status_now(row: Row, now: float) -> Status:
+    """A waiting run whose timer or mail is due is as good as running."""
+    return "running" if row.status == "waiting" and row.due is not None and row.due <= now else row.status
+
+
+def _at(moment: float) -> str:
+    return f"{to_datetime(moment):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _listed(names: list[str], joiner: str = ", ") -> str:
+    rest = len(names) - _MOST_NAMES
+    return joiner.join(map(repr, names[:_MOST_NAMES])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _waits_for(state: RunState, node: Node, now: float) -> str | None:
+    if node.kind == WAIT:
+        if not node.needs:
+            return f"a timer due at {_at(node.due or 0)}"
+        return f"the event {_listed(list(node.needs), ' or ')}" + (f" until {_at(node.due)}" if node.due else "")
+    if node.kind == CHILD:
+        return f"the child run {state.child_id(node)!r} of {node.task!r}"
+    if barrier := node.barrier:
+        source = "" if barrier.exhausted else ", with more to read"
+        counts = f"{barrier.open} in progress, {len(barrier.queue)} queued, {count(barrier.outcomes)} finished"
+        return f"its branches ({counts}, {len(barrier.failed)} failed{source})"
+    if node.due is not None and node.due > now:
+        after = f", after {node.failure.type}: {node.failure.message:.200}" if node.failure else ""
+        return f"its next {'attempt' if node.failure else 'round'} at {_at(node.due)}{after}"
+    calls = [show(child.path) for child in state.children(node) if child.status == OPEN]
+    return _listed(calls) if calls else None
+
+
+def _unfinished(state: RunState, now: float) -> Iterator[tuple[StateInfo, bool]]:
+    """Each state, and whether it is a cause of waiting rather than a caller of one."""
+    top = sorted(state.top_level(), key=lambda node: node.status == PENDING)
+    stack = top[::-1]
+    while stack:
+        node = stack.pop()
+        name = show(node.path)
+        if node.status == PENDING and not state.cancelled:
+            lacking = [need for need in node.needs if need not in state.first]
+            events = f"the event{'s' * (len(lacking) > 1)} {_listed(lacking)}"
+            yield StateInfo(name, "pending", events, 0), True
+        elif node.status == FAILED and node.failure and not node.abandoned:
+            where = "" if node.failure.state == name else f" (in {node.failure.state})"
+            yield (
+                StateInfo(name, "failed", f"{node.failure.type}: {node.failure.message:.500}{where}", node.failures),
+                True,
+            )
+        elif node.status == OPEN:
+            beneath = [child for child in state.children(node) if child.status == OPEN or child.kind == BRANCH]
+            waits_for = _waits_for(state, node, now)
+            info = StateInfo(name, "waiting" if waits_for else "running", waits_for, node.failures)
+            yield info, node.kind == JOIN or not beneath
+            stack += reversed(beneath[: _MOST_BRANCHES if node.kind == JOIN else MOST_STATES])
+
+
+def _unconsumed(state: RunState) -> list[str]:
+    needed = {name for node in state.top_level() for name in node.needs}
+    return [
+        name
+        for name, queue in state.unconsumed.items()
+        for occurrence in queue
+        if not occurrence.source and not (name in needed and occurrence == state.first.get(name))
+    ]
+
+
+def describe(row: Row, state: RunState, unread: list[Mail], plan: Plan | None, now: float) -> Description:
+    """`plan` is today's code for the run's machine, where the caller hosts it."""
+    status = status_now(row, now)
+    unfinished = [] if status in FINAL else list(islice(_unfinished(state, now), MOST_STATES))
+    mail = [r.decode(each.body) for each in unread if each.body]
+    signals = _unconsumed(state) + [each.event for each in mail if isinstance(each, r.Signalled)]
+    reasons = [str(info) for info, cause in unfinished if cause][:_MOST_NAMES]
+    if status == "blocked":
+        reasons = [row.reason or ""]
+    elif status == "waiting" and plan and (missing := plan.missing(state)):
+        status, reasons = "blocked", [missing]
+    elif status == "failed" and not state.failed:
+        reasons = [row.reason or ""]
+    elif status == "waiting" and state.start_at and state.start_at > now:
+        reasons, unfinished = [f"it starts at {_at(state.start_at)}"], []
+    elif status == "running" and row.owner is None:
+        reasons = [f"it waits for a runtime that hosts {row.machine!r} to take it up", *reasons]
+    if state.cancelled and status not in FINAL:
+        reasons.insert(0, "it is being cancelled")
+    if signals:
+        reasons.append(f"nothing has consumed the signal {_listed(signals)}")
+    if state.rejection and status not in FINAL:
+        reasons.append(state.rejection)
+    created, updated = to_datetime(row.created), to_datetime(row.updated)
+    states = tuple(info for info, _ in unfinished)
+    return Description(
+        row.id, row.machine, status, "; ".join(reasons) or None, created, updated, states, tuple(signals)
+    )

@@ -1,0 +1,166 @@
+"""A handle on one run."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import datetime
+from typing import Any, Generic, TypeVar, cast
+
+from asyncflow.client.connection import Connection
+from asyncflow.client.description import MOST_STATES, Description, describe, status_now
+from asyncflow.client.mending import mend
+from asyncflow.clock import Duration, moment
+from asyncflow.codec import Codec
+from asyncflow.core import records as r
+from asyncflow.core.names import INPUT, check_name
+from asyncflow.errors import EncodingError, RunCancelled, RunFailed, RunFinished
+from asyncflow.history.feed import HistoryFeed
+from asyncflow.history.reader import Reader
+from asyncflow.machine.event import Event
+from asyncflow.machine.plan import Plan
+from asyncflow.machine.task import Need, as_event
+from asyncflow.stores.protocol import Batch, Row
+
+Out = TypeVar("Out", covariant=True)
+
+
+def result_of(closed: r.Closed | r.Returned, plan: Plan | None, codec: Codec) -> Any:
+    if plan is not None:
+        return plan.result(closed)
+    values = {name: out.value and codec.plain(out.value) for name, out in closed.outputs.items()}
+    return next(iter(values.values())) if closed.single else values
+
+
+class Run(Generic[Out]):
+    def __init__(self, connect: Callable[[], Awaitable[Connection]], id: str, plan: Plan | None, codec: Codec) -> None:
+        self.id = id
+        self._connect, self._plan, self._codec = connect, plan, codec
+
+    def __repr__(self) -> str:
+        return f"<run {self.id!r}>"
+
+    async def result(self) -> Out:
+        """Wait for the end. Raises `RunFailed` or `RunCancelled`. Cancelling this leaves the run alone."""
+        connection = await self._connect()
+        closed = None
+        async with connection.clock.skipping():
+            while closed is None:
+                ending = connection.watch.add(self.id)
+                try:
+                    if not connection.holds(self.id):
+                        closed = await connection.ending(await connection.row(self.id))
+                    closed = closed or await ending
+                finally:
+                    connection.watch.remove(self.id, ending)
+        if closed.failure is not None:
+            failure = closed.failure.as_error()
+            if failure.traceback:
+                failure.add_note(failure.traceback.rstrip())
+            raise RunFailed(self.id, failure) from failure
+        if closed.status == "cancelled":
+            raise RunCancelled(f"run {self.id!r} was cancelled")
+        try:
+            return cast(Out, result_of(closed, self._plan, self._codec))
+        except EncodingError as error:
+            raise EncodingError(f"the result of run {self.id!r}: {error}") from None
+
+    def _encode(self, event: Event[Any], value: object) -> bytes:
+        codec = self._codec
+        try:
+            data = codec.loose(value) if event.type is Any else codec.form(event.type).encode(value)
+            if self._plan and (objection := self._plan.objection(event.name, data)):
+                raise EncodingError(objection)
+        except EncodingError as error:
+            raise EncodingError(f"event {event.name!r} of run {self.id!r}: {error}") from None
+        return data
+
+    async def signal(
+        self,
+        event: Event[Any] | str,
+        value: Any = None,
+        key: str | None = None,
+        delay: Duration | datetime | None = None,
+        *,
+        connection: object = None,
+    ) -> None:
+        """Raise an event in the run. It is kept until something waits for it. A repeated key is delivered once.
+
+        With the application's own PostgreSQL `connection`, the signal is stored when its transaction commits.
+        """
+        event = as_event(event)
+        if event.name == INPUT:
+            raise ValueError("a run's input cannot be signalled; correct it with retry(events=...)")
+        record = r.Signalled(event.name, self._encode(event, value))
+        key = None if key is None else check_name(key, "a signal's key")
+        ours = await self._connect()
+        at = None if delay is None else moment(delay, ours.clock.time(), "delay")
+        within = None if connection is None else ours.store.within(connection)
+        if not await ours.send(self.id, record, key, at, within):
+            status = (await ours.row(self.id, within)).status
+            raise RunFinished(f"run {self.id!r} is {status}, so it cannot take the signal {event.name!r}")
+
+    async def cancel(self, *, force: bool = False) -> None:
+        """Ask the run and all its descendants to stop. Their clean-up still runs, unless `force` is given.
+
+        It returns once the request is stored; `result()` waits for the end. A finished run is left as it is.
+        """
+        connection = await self._connect()
+        if not await connection.send(self.id, r.Cancelled(force), None, None):
+            await connection.row(self.id)
+
+    async def retry(self, events: Mapping[Any, Any] | None = None) -> None:
+        """Run again only what failed. `events` first corrects the values of events, by name or `Event`."""
+        corrected = {as_event(name).name: self._encode(as_event(name), value) for name, value in (events or {}).items()}
+        await mend(await self._connect(), self.id, r.Retried(corrected), self._plan)
+
+    async def rewind(self, state: Need) -> None:
+        """Run a top-level state again, and everything downstream of it."""
+        await mend(await self._connect(), self.id, r.Rewound(as_event(state).name), self._plan)
+
+    async def _row(self) -> Row:
+        connection = await self._connect()
+        await connection.flush(self.id)
+        return await connection.row(self.id)
+
+    async def describe(self) -> Description:
+        """The run's status, why it is not moving, and what each unfinished state waits for."""
+        connection = await self._connect()
+        row = await self._row()
+        unread = await connection.store.inbox(self.id, MOST_STATES)
+        hosted = connection.hosted(row.machine)
+        return describe(row, await connection.state(row), unread, hosted, connection.clock.time())
+
+    async def until_waiting(self) -> None:
+        """Return once nothing in the run or its children is running: it waits, is blocked, or has ended."""
+        connection = await self._connect()
+        pause = 0.0
+        while not await _at_rest(connection, await connection.row(self.id), set()):
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.3 + 0.0005, 0.05)
+
+    def history(
+        self, page_size: int = 1000, reverse: bool = False, after: int | None = None, follow: bool = False
+    ) -> HistoryFeed:
+        """The run's events, oldest first. `after` is the last `seq` already seen, in either direction."""
+        reader = Reader(functools.partial(_read, self._connect), self.id)
+        return HistoryFeed(reader, self._codec, self._row, page_size, reverse, after, follow)
+
+
+async def _read(
+    connect: Callable[[], Awaitable[Connection]], id: str, seq: int, limit: int, reverse: bool
+) -> list[Batch]:
+    return await (await connect()).store.read(id, seq, limit, reverse)
+
+
+async def _at_rest(connection: Connection, row: Row, seen: set[str]) -> bool:
+    seen.add(row.id)
+    if status_now(row, connection.clock.time()) == "running" or (row.status == "failed" and row.due == 0):
+        return False
+    if row.status != "waiting":
+        return True
+    for child in await connection.store.watched_by(row.id):
+        if child.id not in seen and not await _at_rest(connection, child, seen):
+            return False
+    # A child that ended meanwhile has sent mail, which shows here.
+    after = await connection.row(row.id)
+    return (after.seq, after.status, after.due) == (row.seq, row.status, row.due)

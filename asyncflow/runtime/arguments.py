@@ -1,0 +1,65 @@
+"""The values that an attempt is called with, decoded afresh for each so that no mutation leaks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from asyncflow.core.names import INPUT
+from asyncflow.core.records import Args, Occurrence
+from asyncflow.core.state import Node
+from asyncflow.errors import DefinitionError, EncodingError
+from asyncflow.machine.plan import NULL
+from asyncflow.machine.signature import Signature
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.resident import Resident
+
+
+def stored(run: Resident, node: Node, signature: Signature, args: Args, keywords: tuple[str, ...] = ()) -> list[Any]:
+    """They fitted when they were stored, so if they do not now, the code has changed."""
+    try:
+        signature.check(len(args) - len(keywords), keywords)
+        return signature.decode(args, keywords)
+    except (EncodingError, TypeError) as error:
+        raise run.stale(node.path, error) from None
+
+
+def of_state(run: Resident, node: Node, signature: Signature) -> list[Any]:
+    """A top-level state's own arguments, and then its needs' values."""
+    own, first = node.args or (), run.state.first
+    try:
+        signature.check(len(own) + len(node.needs))
+        values = signature.decode(own)
+    except (EncodingError, TypeError) as error:
+        raise run.stale(node.path, error) from None
+    for slot, name in enumerate(node.needs, len(own)):
+        occurrence, form = first[name], signature.form(slot)
+        if occurrence.value is None:
+            if not form.optional:
+                raise DefinitionError(
+                    f"{name!r} was skipped, so parameter {signature.parameter(slot)!r} of state {node.path!r} "
+                    f"must be annotated `| None`"
+                )
+            values.append(None)
+        elif name == INPUT and occurrence.value == NULL and slot >= signature.required and len(node.needs) == 1:
+            break  # no input was given, and the parameter has a default
+        else:
+            try:
+                values.append(run.plan.read(name, occurrence, form.annotation))
+            except EncodingError as error:
+                if node.children or _has_changed(run, name, occurrence):
+                    raise run.stale(node.path, signature.misfit(slot, error)) from None
+                raise EncodingError(
+                    f"event {name!r} does not fit parameter {signature.parameter(slot)!r} "
+                    f"of state {node.path!r}: {error}"
+                ) from None
+    return values
+
+
+def _has_changed(run: Resident, name: str, occurrence: Occurrence) -> bool:
+    """Whether the value no longer fits even the type that it was stored under."""
+    try:
+        run.plan.read(name, occurrence, Any)
+    except EncodingError:
+        return occurrence.checked
+    return False

@@ -1,0 +1,285 @@
+"""One try at one state, call or branch, in an asyncio task of its own.
+
+- It holds a slot only while its own code runs, and only that time counts towards its timeout.
+- A real cancel reaches it once, after the calls beneath it have stopped, at the same await on every rerun.
+- Once its run is fenced, nothing that it returns, raises or adds is recorded.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from asyncflow.client.committer import QUEUE_BYTES
+from asyncflow.core import records as r
+from asyncflow.core.state import BRANCH, STATE, Node
+from asyncflow.errors import Skip, UsageError
+from asyncflow.machine.context import CONTEXT
+from asyncflow.machine.signature import Signature
+from asyncflow.reactors.engine import Slot
+from asyncflow.runtime import arguments, outcomes
+from asyncflow.runtime.offloop import call_in
+from asyncflow.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.resident import Resident
+
+Ended = Callable[[Node, r.Record | None], None]
+"""Told of the record that settled the node, or None if a branch stood down before it began."""
+
+_CANCEL_PATIENCE = 1.0
+
+
+class _Refused(Exception):
+    """Carries an error that a retry would only repeat."""
+
+
+class Attempt(Scope):
+    tag = ""
+    """The task's name, where the path does not give it."""
+    shared: r.Args = ()
+    timed_out = False
+    _entered = _began = _napping = _holding = _checking = False
+    _awaiting = 0
+    _pool_slot: Slot | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _patience: asyncio.TimerHandle | None = None
+    _time_left: float | None = None
+
+    def __init__(self, run: Resident, node: Node, parent: Scope | None, signature: Signature, ended: Ended) -> None:
+        self.run, self.node, self.parent, self.signature, self._ended = run, node, parent, signature, ended
+        self.depth = parent.depth + 1 if parent else 0
+
+    def start(self, context: contextvars.Context | None = None) -> None:
+        self.run.live[self.node.path] = self
+        self.task = self.run.host.loop.create_task(self._execute(), context=context)
+
+    async def _execute(self) -> None:
+        run, node, signature = self.run, self.node, self.signature
+        host = run.host
+        self._entered = True
+        value = error = None
+        try:
+            if node.failures or node.round or node.cancelled or host.committer.queued > QUEUE_BYTES:
+                await self._prepare()
+            if host.slots.free and signature.on_loop:
+                host.slots.free -= 1
+                self._holding = True
+            else:
+                await self.take_slots()
+                if self._should_stand_down():
+                    self._release()
+                    return self._finish(None)
+            CONTEXT.set(self)
+            self._began = True
+            if node.cancelled:
+                self.on_cancel()
+            args, kwargs = self._arguments()
+            if node.kind == STATE and not node.children:
+                await self._check_when()
+            if signature.task.timeout is not None:
+                self._time_left = signature.task.timeout
+                self._start_timer()
+            if self._pool_slot is None or (signature.is_async and self._pool_slot.on_loop):
+                value = await signature.fn(*args, **kwargs)
+            else:
+                value = await call_in(self._pool_slot, self, args, kwargs)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as raised:
+            error = raised
+        self.closed = True
+        self._release()
+        try:
+            if error is not None:
+                run.is_doomed()
+            if self.calls is not None and (forgotten := await self.calls.drain()) and error is None:
+                error = _Refused(UsageError(f"the call {forgotten!r} was never awaited"))
+            if run.fenced:
+                return
+            if error is None:
+                self._finish(outcomes.success(self, value))
+            elif isinstance(error, _Refused):
+                self._finish(outcomes.failure(self, error.args[0], retry=False))
+            else:
+                self._finish(outcomes.failure(self, error, retry=True))
+        except Exception as fault:
+            run.broke(fault)
+        finally:
+            error = None  # it refers to this frame
+
+    async def _prepare(self) -> None:
+        run, node = self.run, self.node
+        resting = node.due is not None and node.due > run.host.clock.time()
+        if node.cancelled and not node.interrupted and (resting or not node.children):
+            raise asyncio.CancelledError  # no code of its was in progress, so there is nothing to clean up
+        if node.parent or node.failures or node.looped is not None:
+            await run.durable()
+        if not node.cancelled and (resting or (run.host.draining and node.looped is not None and not node.children)):
+            self._napping = True
+            await run.nap(node)
+            self._napping = False
+        await run.committer.room()
+
+    def _should_stand_down(self) -> bool:
+        node = self.node
+        if node.kind != BRANCH or node.children or node.failures or node.cancelled or node.looped is not None:
+            return False
+        barrier = self.run.state.nodes[node.parent].barrier
+        return self.run.host.draining or (barrier is not None and barrier.halted)
+
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        run, node, signature = self.run, self.node, self.signature
+        if node.looped is not None:
+            return arguments.stored(run, node, signature, node.looped), {}
+        if node.kind == STATE:
+            try:
+                return arguments.of_state(run, node, signature), {}
+            except Exception as error:
+                raise _Refused(error) from None
+        assert node.args is not None
+        values = arguments.stored(run, node, signature, node.args + self.shared, node.keywords)
+        if not node.keywords:
+            return values, {}
+        split = len(values) - len(node.keywords)
+        return values[:split], dict(zip(node.keywords, values[split:], strict=True))
+
+    async def _check_when(self) -> None:
+        node = self.node
+        declared = None if node.creator or node.looped is not None else self.run.plan.machine.states.get(node.task)
+        if declared is not None and declared.when is not None:
+            verdict = declared.when(*self._arguments()[0])
+            if not (await verdict if inspect.isawaitable(verdict) else verdict):
+                raise Skip
+
+    def _finish(self, record: r.Record | None) -> None:
+        run, node = self.run, self.node
+        self.settled = True
+        if self._patience is not None:
+            self._patience.cancel()
+        del run.live[node.path]
+        if record is not None:
+            run.write(record)
+        if type(record) is r.Retrying or type(record) is r.Looped:
+            successor = Attempt(run, node, self.parent, self.signature, self._ended)
+            successor.tag, successor.shared = self.tag, self.shared
+            successor.start()
+            run.react()
+        else:
+            self._ended(node, record)
+            if self.pending is not None or self.calls is not None or node.kind == STATE:
+                run.react()
+
+    # Slots and the timeout.
+
+    async def take_slots(self) -> None:
+        host, slot = self.run.host, None
+        if not self.signature.on_loop:
+            await host.outlast(self)
+            slot = await host.pool_for(self.signature).slot()
+        try:
+            await host.slots.acquire()
+        except BaseException:
+            if slot is not None:
+                slot.release()
+            raise
+        if self._holding or self._awaiting or self.closed:  # a helper task got there first
+            host.slots.release()
+            if slot is not None:
+                slot.release()
+            return
+        self._holding, self._pool_slot = True, slot
+        self._start_timer()
+
+    def _release(self) -> None:
+        if self._timer is not None:
+            self._time_left = self._deadline - self.run.host.loop.time()
+            self._timer.cancel()
+            self._timer = None
+        if self._holding:
+            self._holding = False
+            self.run.host.slots.release()
+            if self._pool_slot is not None:
+                self._pool_slot.release()
+                self._pool_slot = None
+
+    def pause(self) -> None:
+        self._awaiting += 1
+        self._release()
+
+    def resume(self, may_wait: bool) -> bool:
+        self._awaiting -= 1
+        if self._awaiting or self.closed or self._holding:
+            return True
+        slots = self.run.host.slots
+        if slots.free and self.signature.on_loop:
+            slots.free -= 1
+            self._holding = True
+        elif may_wait and not self.node.cancelled:
+            return False
+        self._start_timer()
+        return True
+
+    def _start_timer(self) -> None:
+        if self._timer is None and self._time_left is not None and not self.timed_out:
+            loop = self.run.host.loop
+            self._deadline = loop.time() + self._time_left
+            self._timer = loop.call_later(max(self._time_left, 0), self._expire)
+
+    def _expire(self) -> None:
+        self.timed_out, self._timer = True, None
+        assert self.task is not None
+        self.task.cancel()
+
+    # Cancelling, stopping and parking.
+
+    def on_cancel(self) -> None:
+        if self.told or self.closed or self._checking or not self._entered or self.task is None:
+            return
+        if not self._began:
+            if self._napping or not (self.node.children or self.node.interrupted):
+                self.task.cancel()
+            return
+        self._checking = True
+        self._calls().turns.defer(self._interrupt)
+
+    def _interrupt(self, out_of_patience: bool = False) -> None:
+        self._checking = False
+        run, node, calls = self.run, self.node, self._calls()
+        if self.told or self.closed or run.fenced or self.task is None:
+            return
+        if any(run.state.nodes[path].cancelled or path in calls.turns.waiting for path in calls.live):
+            return
+        # A rerun must first get as far as it was when the cancel came.
+        before = node.interrupted or run.state.seq + 1
+        nodes = run.state.nodes
+        if not (calls.refused or out_of_patience) and any(
+            p in nodes and nodes[p].added < before for p in calls.turns.unasked
+        ):
+            if calls.turns.waiting and self._patience is None:
+                self._patience = run.host.loop.call_later(_CANCEL_PATIENCE, self._interrupt, True)
+            return
+        self.told = True
+        if not node.interrupted:
+            run.write(r.Interrupted(node.path))
+            run.flush()
+        self.task.cancel()
+        for waiter in calls.turns.waiting.values():
+            waiter.future.cancel()
+
+    def is_idle(self) -> bool:
+        if self._napping:
+            return self.node.path in self.run.naps
+        owed_a_cancel = self.node.cancelled and not self.told and self._patience is not None
+        return self.calls is not None and not owed_a_cancel and self.calls.is_idle()
+
+    def stop(self) -> None:
+        if self._patience is not None:
+            self._patience.cancel()
+        if self.task is not None:
+            self.run.host.track(self.task).cancel()
+        if self.calls is not None:
+            self.calls.stop()

@@ -1,0 +1,282 @@
+"""The durable calls of one attempt: their keys, their outcomes, and what becomes of those left over.
+
+- A call is identified by its key. If the history has it, the rerun gets what was recorded.
+- Cancelling an await abandons the call: it is cancelled, and no rerun hears of it.
+- The attempt does not settle until every call beneath it has.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from asyncflow.core import records as r
+from asyncflow.core.names import CALL, check_name, show
+from asyncflow.core.state import DONE, FAILED, OPEN, STOPPED, Node
+from asyncflow.errors import EncodingError, UsageError
+from asyncflow.machine.signature import Signature
+from asyncflow.runtime import failures
+from asyncflow.runtime.idleness import is_blocked
+from asyncflow.runtime.journal import resolve
+from asyncflow.runtime.turns import Load, Turns, Waiter
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.scope import Scope
+
+C = TypeVar("C", bound=Coroutine[Any, Any, Any] | None)
+
+MAX_DEPTH = 1000
+_KINDS = ("state", "call", "branch", "fork", "wait", "child run")
+
+
+class Calls:
+    made = 0
+    refused = False
+    """A call has been held back because the state is owed a cancel."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.run = scope, scope.run
+        self.turns = Turns(scope)
+        self.live: dict[str, Callable[[], None] | None] = {}
+        """Calls that are executing, or whose outcomes are not durable yet; a streamed fork has its listener."""
+        self._prefix = scope.node.path + CALL
+        self._counts: dict[str, int] = {}
+        self._used: set[str] = set()
+        self._unstarted: dict[str, tuple[str | None, Coroutine[Any, Any, Any] | None]] = {}
+        self._watchers: dict[asyncio.Future[None], str | None] = {}
+
+    def reserve(self, label: str, key: str | None) -> str:
+        """The path of a call that is being made."""
+        scope = self.scope
+        if asyncio._get_running_loop() is not self.run.host.loop:
+            raise UsageError(
+                f"state {scope.state!r} called {label!r} off the runtime's loop; only an async task "
+                f"on that loop can make durable calls"
+            )
+        if key is not None:
+            path = self._prefix + check_name(key, "a call's key")
+        elif asyncio.current_task() is scope.task or scope.closed or self.run.fenced:
+            number = self._counts.get(label, 0)
+            self._counts[label] = number + 1
+            path = f"{self._prefix}{label}#{number}"
+        else:
+            raise UsageError(
+                f"state {scope.state!r} called {label!r} without a key from an asyncio task other than its own, "
+                f"where a rerun could mix up the order; pass a key, as in task.options(key=...), "
+                f"or make the helper a task"
+            )
+        if path in self._used:
+            raise UsageError(f"state {scope.state!r} used the key {path.removeprefix(self._prefix)!r} twice")
+        if scope.depth >= MAX_DEPTH:
+            raise UsageError(f"calls are nested more than {MAX_DEPTH} deep at {label!r}; loop with again() instead")
+        self._used.add(path)
+        self.made += 1
+        if (handling := sys.exception()) is not None:
+            failures.mark_answered(handling)
+        return path
+
+    def promise(self, path: str, label: str | None, call: C) -> C:
+        """Note a call that must be awaited. `label` is that of its default key."""
+        self._unstarted[path] = label, call
+        return call
+
+    def is_replaying(self) -> bool:
+        return any(path not in self._used for path in self.turns.unasked)
+
+    async def enter(self, path: str, kind: int) -> Node | None:
+        """The node of a call that is being awaited, if the history has one."""
+        scope, run = self.scope, self.run
+        label, _ = self._unstarted.pop(path, (None, None))
+        if scope.closed or run.fenced:
+            raise asyncio.CancelledError
+        node = run.state.nodes.get(path)
+        if scope.node.cancelled:
+            if not scope.told and (node is None or 0 < scope.node.interrupted < node.added):
+                await self._refuse(path, label)
+            if node is None:
+                await run.durable()  # or a crash could forget that clean-up had begun
+                if scope.closed:
+                    raise asyncio.CancelledError
+        if node is not None and node.kind != kind:
+            raise run.mismatch(path, f"it was a {_KINDS[node.kind]} and is now a {_KINDS[kind]}")
+        return node
+
+    async def _refuse(self, path: str, label: str | None) -> None:
+        """The cancel lands at this await, and the clean-up gets the key as it did the first time."""
+        self._used.discard(path)
+        if label is not None:
+            self._counts[label] -= 1
+        self.refused = True
+        self.scope.on_cancel()
+        waiter = self.turns.waiting[path] = Waiter(path, 0, self.run.host.loop.create_future(), None, None)
+        waiter.offered = True
+        try:
+            await waiter.future
+        finally:
+            self.forget(waiter)
+
+    def forget(self, waiter: Waiter) -> None:
+        waiter.future.cancel()
+        if self.turns.waiting.get(waiter.path) is waiter:
+            del self.turns.waiting[waiter.path]
+
+    def launch(self, node: Node, start: Callable[[], None]) -> None:
+        if node.status == OPEN and node.path not in self.live and not self.run.fenced:
+            self.live[node.path] = None
+            start()
+
+    def resume(self, node: Node, start: Callable[[], None]) -> None:
+        """Launch a call that an earlier attempt left unfinished."""
+        if node.cancelled or self.turns.is_alone():
+            self.launch(node, start)
+        else:
+            self.turns.defer(functools.partial(contextvars.copy_context().run, self.launch, node, start))
+
+    def expect(self, node: Node, load: Load | None = None) -> Waiter:
+        waiter = self.turns.expect(node.path, node.added, load)
+        if node.abandoned:
+            waiter.offered = True  # and so never will be
+        elif node.status in (DONE, FAILED):
+            self.turns.offer(waiter, node.settled, None)
+        if self.scope.node.cancelled:
+            self.scope.on_cancel()
+        return waiter
+
+    async def outcome(self, node: Node, waiter: Waiter) -> Any:
+        """Wait, with the state's slot given up and its timeout stopped."""
+        scope = self.scope
+        scope.pause()
+        paused = True
+        try:
+            outcome = await waiter.future
+            paused = False
+            if not scope.resume(True):
+                await scope.take_slots()
+            return outcome
+        except asyncio.CancelledError:
+            self.forget(waiter)
+            self.abandon(node)
+            try:
+                if not self.run.fenced:
+                    await self._until_ended(node.path)
+            finally:
+                if paused:
+                    scope.resume(False)
+            raise
+
+    def abandon(self, node: Node) -> None:
+        run = self.run
+        if run.is_doomed() or run.state.nodes.get(node.path) is not node or self.scope.settled:
+            return
+        if not node.abandoned and not (node.cancelled and node.status in (OPEN, STOPPED)):
+            run.write(r.Abandoned(node.path))
+            run.flush()
+            run.react()
+        self._finish_cancelled(node)
+
+    def _finish_cancelled(self, node: Node) -> None:
+        if node.cancelled:
+            self.launch(node, functools.partial(self.run.revive, node, self.scope))
+
+    def ended(self, node: Node, outcome: object) -> None:
+        """A call has written its last record."""
+        self.run.after(functools.partial(self._tell, node, outcome))
+
+    def _tell(self, node: Node, outcome: object) -> None:
+        listener = self.live.pop(node.path, None)
+        if listener is not None:
+            listener()
+        elif (waiter := self.turns.waiting.get(node.path)) and not node.abandoned and node.status != STOPPED:
+            self.turns.offer(waiter, node.settled or self.run.stored, outcome)
+        for watcher, path in self._watchers.items():
+            if path == node.path or not self.live:
+                resolve(watcher)
+        if self.scope.node.cancelled:
+            self.scope.on_cancel()
+
+    async def _until_ended(self, path: str | None) -> None:
+        while self.live if path is None else path in self.live:
+            watcher = self.run.host.loop.create_future()
+            self._watchers[watcher] = path
+            self.run.check_idle_soon()
+            try:
+                await watcher
+            finally:
+                del self._watchers[watcher]
+
+    def check(
+        self,
+        node: Node,
+        stored: r.Called | Node,
+        fresh: tuple[r.Args, tuple[str, ...]],
+        signature: Signature,
+        start: int = 0,
+    ) -> None:
+        """Compare a rerun's arguments with the recorded ones, or take them as a repair's corrections."""
+        differs = signature.difference((stored.args or (), stored.keywords), fresh, start)
+        if differs is None:
+            return
+        corrected = self.scope.is_corrected()
+        if node.status == OPEN and (node.repaired or corrected) and node.path not in self.live:
+            self.run.write(r.Amended(node.path, *fresh))
+        elif not (corrected or node.amended):
+            raise self.run.mismatch(node.path, f"its argument {differs!r} is not the one that was recorded")
+
+    def value(self, node: Node, signature: Signature, outcome: r.Done | r.Failed) -> Any:
+        """A call's result, or its failure raised."""
+        if isinstance(outcome, r.Failed):
+            raise self.failure(node.path, outcome.failure, signature.task.raises)
+        try:
+            return signature.result.decode(outcome.value)
+        except EncodingError as error:
+            raise self.run.stale(outcome.path, error) from None
+
+    def failure(self, path: str, failure: r.Failure, raises: tuple[type[Exception], ...]) -> BaseException:
+        try:
+            error = failures.revive(failure, raises, self.run.host.codec)
+        except EncodingError as misfit:
+            return self.run.stale(path, misfit)
+        return failures.mark(error, failures.Origin(path, self.made, failure))
+
+    def is_idle(self) -> bool:
+        if not self.turns.quiet or self.scope.task is None:
+            return False
+        nodes = self.run.state.nodes
+        # An abandoned call waits for whatever cancelled it the first time, which may be a timer of the loop's.
+        waiters = [w for w in self.turns.waiting.values() if w.path in nodes and not nodes[w.path].abandoned]
+        return is_blocked(self.scope.task, {w.future: w.task for w in waiters} | dict.fromkeys(self._watchers))
+
+    def stop(self) -> None:
+        self.turns.stop()
+        for watcher in self._watchers:
+            watcher.cancel()
+
+    async def drain(self) -> str | None:
+        """Cancel what is left and wait for it to end. Gives a call that was never awaited, if there is one."""
+        run, forgotten = self.run, None
+        if self._unstarted:
+            try:
+                await asyncio.sleep(0)  # one that was handed to a task has yet to take its first step
+            finally:
+                for path, (_, call) in self._unstarted.items():
+                    if call is None or inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+                        forgotten = show(path)
+                        if call is not None:
+                            call.close()
+        nodes = run.state.nodes
+        leftovers = [*self.turns.waiting, *self.live]
+        self.turns.stop()
+        for path in leftovers:
+            if path in nodes:
+                self.abandon(nodes[path])
+        for path in self.turns.unasked:
+            if path in nodes:
+                self._finish_cancelled(nodes[path])
+        if self.live and not run.fenced:
+            await self._until_ended(None)
+        return forgotten

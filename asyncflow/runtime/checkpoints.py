@@ -1,0 +1,78 @@
+"""When a run gets a checkpoint, and making one without stalling the loop.
+
+One is due once the history has grown by twice what it would take to write, so checkpoints add at
+most half to what is written, and resuming reads a few times the live state and no more.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from asyncflow.core import checkpoint
+from asyncflow.errors import StoreError
+from asyncflow.history.restore import catch_up, from_checkpoint
+from asyncflow.stores.protocol import FINAL, Checkpoint
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.journal import Journal
+
+FEWEST_RECORDS = 200
+ENOUGH_BYTES = 4 << 20
+AT_ONCE = 10 * checkpoint.PIECE
+"""The most nodes and events to encode in one turn of the loop."""
+
+
+class Checkpoints:
+    _seq = _size = _grown = 0
+    _weight = 1
+    _made: Checkpoint | None = None
+    _making = False
+
+    def note(self, last: Checkpoint | None, weight: int, grown: int = 0) -> None:
+        self._weight, self._grown = max(weight, 1), grown
+        if last is not None:
+            self._seq, self._size = last.seq, sum(map(len, last.pieces))
+
+    def offer(self, run: Journal, sealed: int, size: int) -> Checkpoint | None:
+        """The checkpoint, if any, to go with an append of `size` bytes that ends at `sealed`."""
+        self._grown += size
+        state = run.state
+        worthwhile = state.seq - self._seq >= FEWEST_RECORDS or self._grown >= ENOUGH_BYTES
+        # The last one's size is scaled down if the live state has shrunk since.
+        if (
+            worthwhile
+            and self._made is None
+            and not self._making
+            and run.status not in FINAL
+            and self._grown >= 2 * self._size * min(1.0, state.weight / self._weight)
+        ):
+            if len(state.nodes) + len(state.first) <= AT_ONCE:
+                self._made = Checkpoint(state.seq, list(checkpoint.pieces(state)))
+                self.note(self._made, state.weight)
+            elif not run.fenced:
+                self._making = True
+                run.host.spawn(self._make_aside(run), run.host.context.copy())
+        if self._made is None or self._made.seq > sealed:
+            return None
+        made, self._made = self._made, None
+        return made
+
+    async def _make_aside(self, run: Journal) -> None:
+        """A large state cannot hold still for the loop's turns, so a copy is folded from the store."""
+        try:
+            state = await from_checkpoint(await run.host.store.checkpoint(run.id))
+            await catch_up(state, run.host.reader(run.id), run.stored)
+            made = Checkpoint(state.seq, [])
+            for piece in checkpoint.pieces(state):
+                made.pieces.append(piece)
+                await asyncio.sleep(0)
+                if run.fenced:
+                    return
+            self._made = made
+            self.note(made, state.weight)
+            run.flush()
+        except StoreError:
+            self._grown = 0
+        finally:
+            self._making = False

@@ -1,0 +1,161 @@
+"""Child runs.
+
+A child is created only once its parent's record of it is durable, and creating it twice is harmless.
+The store mails the parent whenever the child ends. The mail is only a nudge: the parent reads the
+outcome from the child's history, as it also does on every rerun.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from typing import TYPE_CHECKING, Any
+
+from asyncflow.client.committer import back_off
+from asyncflow.client.connection import fresh_id
+from asyncflow.client.mending import mend
+from asyncflow.client.run import result_of
+from asyncflow.core import records as r
+from asyncflow.core.names import INPUT, show, storable
+from asyncflow.core.state import CHILD, FAILED, OPEN, Node
+from asyncflow.errors import EncodingError, RunConflict, RunFinished, StoreError, UsageError
+from asyncflow.machine.context import Call
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.plan import Plan
+from asyncflow.runtime.calls import Calls
+from asyncflow.runtime.journal import resolve
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.resident import Resident
+
+
+def child(calls: Calls, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
+    name, data, plan = calls.run.host.catalogue.prepare(machine, input)
+    label = f"child:{name}"
+    path = calls.reserve(label, key)
+    return calls.promise(
+        path, None if key else label, _child(calls, r.Spawned(path, name, (data,), id), plan, key is None)
+    )
+
+
+async def _child(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bool) -> Any:
+    run, path, codec = calls.run, spawned.path, calls.run.host.codec
+    node = await calls.enter(path, CHILD)
+    if node is None:
+        run.write(spawned)
+        node = run.state.nodes[path]
+    elif compare:
+        stored = node.args or (await run.recall(node.added, r.Spawned)).args
+        same = codec.form(plan.types[INPUT]).same if plan else codec.same
+        if not same(stored[0], spawned.args[0]):
+            if node.status == OPEN and node.repaired:
+                run.write(r.Amended(path, spawned.args))
+            elif not (node.amended or calls.scope.is_corrected()):
+                raise run.mismatch(path, "its input is not the one that was recorded")
+    calls.resume(node, ChildRun(run, node, calls).start)
+    outcome = await calls.outcome(node, calls.expect(node, functools.partial(run.outcome_of, node)))
+    if node.status == FAILED:
+        raise calls.failure(path, outcome.failure, ())
+    try:
+        return result_of(outcome, plan, codec)
+    except EncodingError as error:
+        raise run.stale(path, error) from None
+
+
+class ChildRun:
+    """The parent's side of one child."""
+
+    _nudge: asyncio.Future[None] | None = None
+    _resting = False
+
+    def __init__(self, run: Resident, node: Node, calls: Calls | None) -> None:
+        self._run, self._node, self._calls = run, node, calls
+        self._host = run.host
+
+    def start(self) -> None:
+        self._id = self._run.state.child_id(self._node)
+        self._run.live[self._node.path] = self
+        self._run.children.setdefault(self._id, set()).add(self)
+        self._task = self._run.spawn(self._follow)
+
+    def on_cancel(self) -> None:
+        self.nudge()
+
+    def nudge(self) -> None:
+        if self._nudge is not None:
+            self._resting = False
+            resolve(self._nudge)
+
+    def is_idle(self) -> bool:
+        return self._resting
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def _follow(self) -> None:
+        run, node, tries = self._run, self._node, 0
+        await run.durable()
+        while True:
+            self._nudge = self._host.loop.create_future()
+            try:
+                record = await self._look()
+            except StoreError as error:
+                await back_off(error, tries := tries + 1)
+                continue
+            if record is not None:
+                break
+            self._resting = not self._nudge.done()
+            run.check_idle_soon()
+            await self._nudge
+        del run.live[node.path]
+        run.children[self._id].discard(self)
+        if not run.children[self._id]:
+            del run.children[self._id]
+        run.write(record)
+        if self._calls is not None:
+            self._calls.ended(node, record)
+        run.flush()
+        run.react()
+
+    async def _look(self) -> r.Record | None:
+        """The record that ends the call, or None if the child goes on."""
+        host, node, id = self._host, self._node, self._id
+        cancelled = node.cancelled
+        if cancelled and not await host.store.get([id]):
+            return r.Stopped(node.path)
+        plan = host.catalogue.by_name.get(node.task)
+        assert node.args is not None
+        try:
+            await host.start(
+                id, r.Started(node.task, node.args[0], plan is not None, fresh_id(), None, self._run.id), plan
+            )
+        except RunConflict as conflict:
+            return r.Stopped(node.path) if cancelled else self._failed("RunConflict", str(conflict))
+        if cancelled:
+            await host.send(id, r.Cancelled(), "cancelled with its parent", None)
+        elif host.holds(id):
+            return None
+        closed = await host.ending(await host.row(id))
+        if closed is None:
+            return None
+        if node.cancelled:
+            # A failed child has yet to read the cancel, but has nothing to clean up.
+            return r.Stopped(node.path) if cancelled else None
+        if closed.status == "completed":
+            return r.Returned(node.path, closed.outputs, closed.single)
+        if closed.failure is None:
+            return self._failed("RunCancelled", f"the child run {id!r} was cancelled")
+        if node.repaired and node.failure is not None and node.failure.repairs == closed.repairs:
+            try:
+                await mend(host, id, r.Retried(), plan)
+                return None
+            except (UsageError, RunFinished) as refusal:
+                return self._failed("UsageError", str(refusal), closed.repairs)
+        failure = closed.failure
+        return r.Failed(
+            node.path,
+            r.Failure(failure.type, failure.message, failure.traceback, failure.state, repairs=closed.repairs),
+        )
+
+    def _failed(self, type: str, message: str, repairs: int | None = None) -> r.Failed:
+        return r.Failed(self._node.path, r.Failure(type, storable(message), "", show(self._node.path), repairs=repairs))

@@ -1,0 +1,107 @@
+"""From an exception to a stored failure, and back."""
+
+import traceback
+from collections.abc import Iterator
+
+import attrs
+
+from asyncflow.codec import Codec
+from asyncflow.core.names import show, storable
+from asyncflow.core.records import Failure
+from asyncflow.errors import EncodingError, TaskFailed
+
+_ORIGIN = "__asyncflow_origin__"
+_ANSWERED = "__asyncflow_answered__"
+
+
+@attrs.frozen
+class Origin:
+    """The durable call that an exception came out of."""
+
+    path: str
+    calls_made: int
+    """By its caller, at that moment."""
+    failure: Failure | None = None
+    own: bool = False
+    """A durable timeout is the state's own error, and so its `Retry` covers it."""
+
+
+def mark(error: BaseException, origin: Origin) -> BaseException:
+    error.__dict__[_ORIGIN] = origin
+    return error
+
+
+def origin_of(error: BaseException) -> Origin | None:
+    return error.__dict__.get(_ORIGIN)
+
+
+def mark_answered(error: BaseException) -> None:
+    """A call was made while the exception was being handled."""
+    error.__dict__[_ANSWERED] = True
+
+
+def was_answered(error: BaseException) -> bool:
+    return _ANSWERED in error.__dict__
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from leaves(each)
+    else:
+        yield error
+
+
+def related(error: BaseException) -> list[BaseException]:
+    """The exception, its causes and contexts, and the members of any groups among them."""
+    found, seen = [error], {id(error)}
+    for each in found:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (each.__cause__, each.__context__, *members):
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                found.append(other)
+    return found
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return storable(str(error))
+    except Exception:
+        return "<the exception's __str__ failed>"
+
+
+def capture(error: BaseException, path: str, raises: tuple[type[Exception], ...], codec: Codec) -> Failure:
+    """A call's failure that escapes its caller stays the same failure, so the root cause reaches the top."""
+    origin = origin_of(next(leaves(error)))
+    listed = isinstance(error, raises) and not isinstance(error, TaskFailed)
+    if origin is not None and origin.failure is not None:
+        known = origin.failure
+        failure = Failure(known.type, known.message, known.traceback, known.state)
+    else:
+        trace = storable("".join(traceback.format_exception(error)))
+        failure = Failure(storable(type(error).__name__), _text(error), trace, show(path))
+    if listed:
+        try:
+            failure.data, failure.qualname = codec.encode_error(error), _qualname(type(error))
+        except EncodingError as misfit:
+            message = f"state {show(path)!r} raised {failure.type}: {failure.message}, which cannot be stored: {misfit}"
+            return Failure("EncodingError", storable(message), failure.traceback, failure.state)
+    return failure
+
+
+def _qualname(cls: type) -> str:
+    return storable(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def revive(failure: Failure, raises: tuple[type[Exception], ...], codec: Codec) -> BaseException:
+    if failure.data is None:
+        return failure.as_error()
+    classes = list(raises)
+    for cls in classes:
+        classes += cls.__subclasses__()
+    namesakes = [cls for cls in classes if cls.__name__ == failure.type]
+    if not namesakes:
+        raise EncodingError(f"{failure.type} is no longer among the exceptions that its task lists in `raises`")
+    exact = (cls for cls in namesakes if _qualname(cls) == failure.qualname)
+    return codec.decode_error(next(exact, namesakes[0]), failure.data)

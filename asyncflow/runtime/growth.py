@@ -1,0 +1,80 @@
+"""What an attempt has asked to add. It takes effect with the attempt's success, or not at all."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from asyncflow.core import records as r
+from asyncflow.core.names import INPUT
+from asyncflow.core.state import BRANCH, JOIN
+from asyncflow.errors import DefinitionError, EncodingError, UsageError
+from asyncflow.machine.event import Event
+from asyncflow.machine.task import Task
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.scope import Scope
+
+
+class Pending:
+    def __init__(self, scope: Scope) -> None:
+        if scope.node.kind == JOIN:
+            raise UsageError(f"the source of {scope.state!r} cannot add or emit, as a rerun may not read it again")
+        self._scope, self._plan = scope, scope.run.plan
+        self.growth = r.Growth()
+        self._names: set[str] = set()
+
+    def add_branch(self, task: Task[..., Any], args: tuple[Any, ...]) -> None:
+        nearest = next((each for each in self._scope.lineage() if each.node.kind in (BRANCH, JOIN)), None)
+        if nearest is None or nearest.node.kind == JOIN or nearest.parent is None:
+            raise UsageError(
+                f"add_branch() was called in state {self._scope.state!r}, which is not inside a fork's branch"
+            )
+        signature = self._plan.signature(task)
+        signature.check(len(args))
+        self.growth.branches.append(
+            r.AddBranch(signature.name, signature.encode(args), nearest.parent.identity_of(args[0]))
+        )
+
+    def add_state(
+        self, name: str, task: Task[..., Any], args: tuple[Any, ...], needs: tuple[str, ...], output: str
+    ) -> None:
+        signature = self._plan.signature(task)
+        if name in self._names or name in self._scope.run.state.nodes or INPUT in (name, output):
+            raise self._taken(name)
+        if output in needs:
+            raise DefinitionError(
+                f"added state {name!r} needs {output!r}, its own output; give it another with output="
+            )
+        if not signature.accepts(len(args) + len(needs)):
+            raise DefinitionError(
+                f"added state {name!r} gives {len(args)} argument(s) and {len(needs)} need(s) to "
+                f"{task.describe()}, which does not take that many"
+            )
+        self.growth.states.append(r.AddState(name, signature.name, signature.encode(args), needs, output))
+        self._names.add(name)
+
+    def emit(self, event: Event[Any], value: object) -> None:
+        if event.name == INPUT:
+            raise UsageError("a run's input cannot be emitted")
+        codec = self._plan.codec
+        try:
+            data = codec.loose(value) if event.type is Any else codec.form(event.type).encode(value)
+        except EncodingError as error:
+            raise EncodingError(f"event {event.name!r}, emitted by {self._scope.state!r}: {error}") from None
+        self.growth.emits.append((event.name, data))
+
+    def check_wait(self, events: list[Event[Any]]) -> None:
+        names = {event.name for event in events}
+        if self.growth.emits or any(added.output in names for added in self.growth.states):
+            raise UsageError(
+                f"state {self._scope.state!r} waits while what it emitted or added is still pending. That takes "
+                f"effect only when it succeeds, so a reply could never come; emit from a task, and then wait"
+            )
+
+    def conflict(self) -> DefinitionError | None:
+        """Another state may have added one of the names meanwhile."""
+        nodes = self._scope.run.state.nodes
+        return next((self._taken(name) for name in self._names if name in nodes), None)
+
+    def _taken(self, name: str) -> DefinitionError:
+        return DefinitionError(f"state {self._scope.state!r} added a state named {name!r}, but the run has one already")

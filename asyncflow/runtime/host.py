@@ -1,0 +1,290 @@
+"""An open runtime: the runs that it holds, what they share, and the one task that supervises it all."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+import anyio
+
+from asyncflow.client.catalogue import Catalogue
+from asyncflow.client.client import CLOSING_SECONDS
+from asyncflow.client.committer import patiently
+from asyncflow.client.connection import Claim, Connection
+from asyncflow.clock import Clock
+from asyncflow.core.fold import apply
+from asyncflow.core.records import Record
+from asyncflow.machine.context import CONTEXT
+from asyncflow.machine.plan import Plan
+from asyncflow.machine.signature import Signature
+from asyncflow.reactors import ReactorPool, SimpleReactor
+from asyncflow.runtime.journal import Journal, resolve
+from asyncflow.runtime.keeper import Keeper
+from asyncflow.runtime.poller import Poller
+from asyncflow.runtime.resident import Resident
+from asyncflow.runtime.scope import Scope
+from asyncflow.runtime.settings import Settings
+from asyncflow.runtime.slots import Slots
+from asyncflow.stores.protocol import Batch, Create, Row, Store
+
+log = logging.getLogger("asyncflow")
+
+TICK = 0.1
+MOST_IDLE = 2000
+"""Waiting runs to keep in memory. Past this the oldest park early."""
+THREADS = 64
+_PURGE_ROWS = 1000
+
+
+class Host(Connection):
+    def __init__(self, store: Store, catalogue: Catalogue, clock: Clock, settings: Settings) -> None:
+        super().__init__(store, catalogue.codec, clock)
+        self.catalogue, self._settings = catalogue, settings
+        self.task_lists, self.concurrency = settings.task_lists, settings.concurrency
+        self.plans = {
+            name: catalogue.plan(machine)
+            for name, machine in catalogue.hosted.items()
+            if machine.states and machine.task_list in settings.task_lists
+        }
+        self.loop = asyncio.get_running_loop()
+        self.context = contextvars.copy_context()
+        """What top-level states start from: the context in which the runtime was entered."""
+        self.context.run(CONTEXT.set, None)
+        self.slots = Slots(settings.concurrency)
+        self.runs: dict[str, Resident] = {}
+        self.idle: dict[str, float] = {}
+        """Since when each waiting run has waited, oldest first."""
+        self.unflushed: set[Journal] = set()
+        self.restless: set[Resident] = set()
+        """Runs to look at again, as their code may come to rest without telling anyone."""
+        self.draining = False
+        self._poller = Poller(self)
+        self._threads = ReactorPool.synchronous(SimpleReactor(THREADS))
+        self._lingering: dict[str, asyncio.Future[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stop = self.loop.create_future()
+        self._emptied = self.loop.create_future()
+        self.committer.after_error = self._resync
+
+    async def open(self, lease: float | None = None) -> None:
+        await super().open(self._settings.lease)
+        self.supervisor = self.loop.create_task(self._supervise(), name="asyncflow", context=self.context.copy())
+
+    # The supervisor.
+
+    async def _supervise(self) -> None:
+        keeper = Keeper(self.store.renew, self._settings.lease, self._name_of)
+        try:
+            with self.clock.driving(self._settled):
+                async with anyio.create_task_group() as services:
+                    services.start_soon(self._poller.serve)
+                    services.start_soon(self._tick, keeper)
+                    if self._settings.retention is not None:
+                        services.start_soon(self._purge, self._settings.retention)
+                    await self._stop
+                    await self._drain()
+                    self._hand_back()
+                    services.cancel_scope.cancel()
+        finally:
+            self._hand_back()
+            self._poller.disarm()
+            try:
+                await self.committer.close(CLOSING_SECONDS)
+                await self._reap()
+            finally:
+                keeper.stop()
+                await self.close(0)
+
+    def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None) -> asyncio.Task[None]:
+        return self.track(self.loop.create_task(work, context=context))
+
+    def track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        """Closing waits for the task. An attempt needs this only once its run has let go of it."""
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def stop(self, at_once: bool = False) -> None:
+        resolve(self._stop)
+        if at_once:
+            resolve(self._emptied)
+
+    def is_cancelled(self) -> bool:
+        return self.supervisor.cancelling() > 0
+
+    async def _drain(self) -> None:
+        self.draining = True
+        for run in list(self.runs.values()):
+            run.park() if run.idle else run.check_idle_soon()
+        if self.runs:
+            await asyncio.wait([self._emptied], timeout=self._settings.grace)
+
+    def _hand_back(self) -> None:
+        self.draining = True
+        for run in list(self.runs.values()):
+            if run.idle:
+                run.park()
+            run.leave("running", due=0.0)
+
+    async def _reap(self) -> None:
+        """Wait a little for cancelled code to unwind. What will not is left behind, and can write nothing."""
+        for patience in (0.5, 0.25):
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=patience)
+            for task in self._tasks:
+                task.cancel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.25):
+                await self._threads.aclose()
+        if left := len(self._tasks) + len(self._lingering):
+            log.warning("%d state(s) did not stop when the runtime closed; what they do is not recorded", left)
+
+    async def _tick(self, keeper: Keeper) -> None:
+        while True:
+            await asyncio.sleep(min(TICK, self._settings.lease / 3))
+            now = keeper.beat = time.monotonic()
+            self._poller.poke()
+            for journal in list(self.unflushed):
+                journal.flush()
+            self._look_again()
+            while self.idle and now - self.idle[id := next(iter(self.idle))] >= self._settings.park_after:
+                self.runs[id].park()
+
+    def _look_again(self) -> None:
+        restless, self.restless = self.restless, set()
+        for run in restless:
+            run.check_idle_soon()
+
+    async def _purge(self, retention: float) -> None:
+        while True:
+            while await patiently(self.store.purge, self.clock.time() - retention, _PURGE_ROWS):
+                await asyncio.sleep(0)
+            await asyncio.sleep(TICK * 2)
+
+    async def _settled(self) -> None:
+        """Return once nothing here can move until time passes or something comes from outside."""
+        self._poller.poke()
+        spins = 0
+        while not self.draining and (
+            self.committer.busy or len(self.idle) < len(self.runs) or not self._poller.is_current()
+        ):
+            if (spins := spins + 1) % 20 == 0:
+                self._look_again()
+            await asyncio.sleep(0 if spins < 300 else 0.001)
+
+    def _name_of(self, task: asyncio.Task[Any]) -> str | None:
+        for run in list(self.runs.values()):
+            for each in list(run.live.values()):
+                if isinstance(each, Scope) and each.task is task:
+                    return f"state {each.state!r} of run {run.id!r}"
+        return None
+
+    # Runs coming and going.
+
+    def room(self) -> int:
+        """How many more runs to take on. Those that wait use no slots, and have a limit of their own."""
+        return 0 if self.draining else max(4 * self.concurrency, 1000) - len(self.runs) + len(self.idle)
+
+    async def read_patiently(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
+        return await patiently(self.store.read, id, seq, limit, reverse)
+
+    def hosted(self, machine: str) -> Plan | None:
+        return self.plans.get(machine)
+
+    def claim(self, machine: str) -> Claim | None:
+        plan = self.plans.get(machine)
+        return (plan, self._adopt) if plan is not None and self.room() > self.committer.requests else None
+
+    def _adopt(self, create: Create, records: list[Record]) -> None:
+        run = self._hold(create.id, create.machine, create.epoch, len(records))
+        for record in records:
+            apply(run.state, record)
+        if self.draining:
+            run.leave("running", due=0.0)
+        else:
+            run.react()
+
+    def take(self, row: Row) -> Resident:
+        return self._hold(row.id, row.machine, row.epoch, row.seq)
+
+    def _hold(self, id: str, machine: str, epoch: int, seq: int) -> Resident:
+        if id in self.runs:
+            self.seized(id)
+        run = self.runs[id] = Resident(self, id, self.plans[machine], epoch, seq)
+        return run
+
+    def holds(self, id: str) -> bool:
+        return id in self.runs
+
+    def stirred(self) -> None:
+        self._poller.poke()
+
+    def seized(self, id: str) -> None:
+        if run := self.runs.get(id):
+            run.drop(accepted=False)
+
+    async def flush(self, id: str) -> None:
+        if (run := self.runs.get(id)) is not None and run.stored < run.state.seq:
+            run.flush()
+            seq = run.state.seq
+            while run.stored < seq and self.runs.get(id) is run:
+                await asyncio.sleep(0)
+                async with self.committer.lock:
+                    pass
+
+    def ring(self, run: Resident) -> None:
+        self._poller.ringing[run] = None
+        self._poller.poke()
+
+    def rests(self, run: Resident, only_timers: bool) -> None:
+        park_after = self._settings.park_after
+        far_off = only_timers and run.due is not None and run.due - self.clock.time() > park_after
+        if self.draining or far_off or not park_after:
+            run.park()
+            return
+        self.idle[run.id] = time.monotonic()
+        if len(self.idle) > MOST_IDLE:
+            self.runs[next(iter(self.idle))].park()
+        if self._poller.backlog:
+            self._poller.poke()
+
+    def lost_or_released(self, run: Resident, accepted: bool) -> None:
+        self.unflushed.discard(run)
+        if self.runs.get(run.id) is not run:
+            return
+        del self.runs[run.id]
+        if not accepted:
+            self.watch.tell(run.id, None)
+            self._resync()
+        elif run.closed is not None:
+            self.watch.tell(run.id, run.closed)
+        elif run.due is not None and not self.draining:
+            self._poller.wake_at(run.due)
+        if self._poller.backlog or run.missed_mail or (run.closed and run.state.parent):
+            self._poller.poke()
+        if self.draining and not self.runs:
+            resolve(self._emptied)
+
+    def _resync(self) -> None:
+        self._poller.resync = True
+        self._poller.poke()
+
+    # Work off the loop.
+
+    def pool_for(self, signature: Signature) -> ReactorPool[Any]:
+        return self._threads if signature.pool is None else self._settings.pools[signature.pool]
+
+    def linger(self, scope: Scope, ended: asyncio.Future[None]) -> None:
+        """The scope's attempt is over, but its thread is not."""
+        key = scope.idempotency_key
+        self._lingering[key] = ended
+        ended.add_done_callback(lambda _: self._lingering.pop(key, None))
+
+    async def outlast(self, scope: Scope) -> None:
+        if self._lingering and (ended := self._lingering.get(scope.idempotency_key)):
+            await asyncio.shield(ended)

@@ -1,0 +1,68 @@
+"""Whether a task waits for durable things alone, so that stopping it now and rerunning it later loses nothing.
+
+asyncio has no public way to ask what a task awaits, so this looks inside it. Whatever it does not
+recognise counts as busy, which only keeps the run in memory.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Durable = Mapping[asyncio.Future[Any], asyncio.Task[Any] | None]
+"""The futures of durable calls, and the tasks that await them."""
+
+
+def awaited_by(task: asyncio.Future[Any] | None) -> asyncio.Future[Any] | None:
+    return getattr(task, "_fut_waiter", None)
+
+
+def _completing(queue: object, callers: Iterable[asyncio.Task[Any] | None]) -> Iterable[asyncio.Future[Any]] | None:
+    """Before Python 3.13, `as_completed` keeps its tasks where only their done callbacks can see them."""
+    for caller in callers:
+        for callback, _ in getattr(caller, "_callbacks", None) or ():
+            names = inspect.getclosurevars(callback).nonlocals if inspect.isfunction(callback) else {}
+            if names.get("done") is queue and not names.get("timeout_handle"):
+                return set(names["todo"])
+    return None
+
+
+def _joined_by(task: asyncio.Task[Any], durable: Durable) -> Iterable[asyncio.Future[Any]] | None:
+    """The tasks that `asyncio.wait`, `as_completed` or a task group has this one waiting for."""
+    step: Any = task.get_coro()
+    while frame := getattr(step, "cr_frame", None):
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
+        if module == "asyncio.tasks" and function == "_wait":
+            return frame.f_locals["fs"] if frame.f_locals["timeout"] is None else None
+        if module == "asyncio.tasks" and function.endswith("._wait_for_one"):
+            names = frame.f_locals
+            if "self" in names:
+                return None if names["self"]._timeout_handle else set(names["self"]._todo)
+            return _completing(names["done"], durable.values())
+        if function.startswith("TaskGroup._") and module in (
+            "asyncio.taskgroups",
+            "anyio._backends._asyncio",
+        ):
+            return getattr(frame.f_locals.get("self"), "_tasks", None)
+        step = step.cr_await
+    return None
+
+
+def is_blocked(task: asyncio.Task[Any], durable: Durable) -> bool:
+    stack: list[asyncio.Future[Any]] = [task]
+    while stack:
+        future = stack.pop()
+        if future in durable and not future.done():
+            continue
+        joined: Iterable[asyncio.Future[Any]] | None = getattr(future, "_children", None)  # a gather
+        if isinstance(future, asyncio.Task):
+            awaited = awaited_by(future)
+            if awaited is None or awaited.done():
+                return False
+            direct = awaited in durable or isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children")
+            joined = [awaited] if direct else _joined_by(future, durable)
+        unfinished = [each for each in joined or () if not each.done()]
+        if not unfinished:
+            return False
+        stack += unfinished
+    return True

@@ -1,0 +1,149 @@
+"""A run's state in memory, and the records of it that the store does not have yet.
+
+- `write` folds a record at once, so the state runs ahead of the disk. Whatever depends on a record
+  waits for it in `after` or `durable`.
+- `write` alone does not cause a commit. A call's opening record rides with its outcome, or with the
+  host's next tick.
+- Once fenced, a journal takes no more records. What it took before is still committed.
+"""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from asyncflow.core.fold import apply
+from asyncflow.core.records import Record, encode, pack
+from asyncflow.core.state import RunState
+from asyncflow.runtime.checkpoints import Checkpoints
+from asyncflow.stores.protocol import Append, Batch, Status
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.host import Host
+
+_BATCH_BYTES = 256 << 10
+_BATCH_RECORDS = 1000
+
+
+def resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Journal(abc.ABC):
+    fenced = False
+    idle = False
+    status: Status = "running"
+    reason: str | None = None
+    release = False
+    due: float | None = None
+
+    def __init__(self, host: Host, id: str, epoch: int, seq: int) -> None:
+        self.host, self.id, self.epoch = host, id, epoch
+        self.committer = host.committer
+        self.state = RunState()
+        self.stored = seq
+        """The last record that is durable."""
+        self.checkpoints = Checkpoints()
+        self._pending: deque[bytes] = deque()
+        self._acks: deque[tuple[int, Callable[[], None]]] = deque()
+        self._read: deque[tuple[int, int]] = deque()
+        self._marked = False
+
+    def write(self, record: Record) -> None:
+        if self.fenced:
+            return
+        if self.idle:
+            self.rouse()
+        data = encode(record)
+        apply(self.state, record)
+        self._pending.append(data)
+        self.committer.queued += len(data)
+        if not self._marked:
+            self.host.unflushed.add(self)
+
+    def rouse(self) -> None:
+        self.idle, self.status, self.due = False, "running", None
+        self.host.idle.pop(self.id, None)
+
+    def mark_read(self, mail: int) -> None:
+        """Delete the mail in the commit that holds what has been written so far."""
+        self._read.append((self.state.seq, mail))
+
+    def flush(self) -> None:
+        if not self._marked:
+            self._marked = True
+            self.host.unflushed.discard(self)
+            self.committer.mark(self)
+
+    def after(self, callback: Callable[[], None]) -> None:
+        """Call back once all that has been written is durable, unless fenced by then."""
+        if self.fenced:
+            return
+        if self.stored == self.state.seq and not self._acks:
+            callback()
+        else:
+            self._acks.append((self.state.seq, callback))
+            self.flush()
+
+    async def durable(self) -> None:
+        if self.stored < self.state.seq:
+            future = self.host.loop.create_future()
+            self.after(lambda: resolve(future))
+            await future
+
+    def seal(self, budget: int, now: float) -> tuple[Append, int]:
+        pending, seq, size = self._pending, self.stored, 0
+        batches: list[Batch] = []
+        while pending and (size < budget or not batches):
+            chunk = [pending.popleft()]
+            room = _BATCH_BYTES - len(chunk[0])
+            while pending and len(pending[0]) <= room and len(chunk) < _BATCH_RECORDS:
+                chunk.append(pending.popleft())
+                room -= len(chunk[-1])
+            batches.append(Batch(seq + 1, len(chunk), now, pack(chunk)))
+            seq, size = seq + len(chunk), size + _BATCH_BYTES - room
+        if pending:
+            append = Append(self.id, self.epoch, self.stored, batches, "running")
+            self.committer.mark(self)
+        else:
+            append = Append(self.id, self.epoch, self.stored, batches, self.status, self.reason, self.release, self.due)
+            self._marked = False
+        if self._read:
+            append.read = read = []
+            while self._read and self._read[0][0] <= seq:
+                read.append(self._read.popleft()[1])
+        append.checkpoint = self.checkpoints.offer(self, seq, size)
+        return append, size
+
+    def committed(self, append: Append, accepted: bool) -> None:
+        if not accepted or append.release:
+            self.drop(accepted)
+            return
+        self.stored, acks = append.next_seq, self._acks
+        try:
+            while acks and acks[0][0] <= self.stored and not self.fenced:
+                acks.popleft()[1]()
+            self.advanced()
+        except Exception as error:
+            self.broke(error)
+
+    def drop(self, accepted: bool) -> None:
+        self.fenced = self._marked = True
+        self.committer.forget(self, sum(map(len, self._pending)))
+        self._pending.clear()
+        self._acks.clear()
+        self.left(accepted)
+
+    @abc.abstractmethod
+    def left(self, accepted: bool) -> None:
+        """The run has been released, or a write was refused because it had been taken."""
+
+    @abc.abstractmethod
+    def advanced(self) -> None: ...
+
+    @abc.abstractmethod
+    def broke(self, error: Exception) -> None: ...

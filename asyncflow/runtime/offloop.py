@@ -1,0 +1,92 @@
+"""Running a task's function in a reactor: on a thread, in a process or on a cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from asyncflow.errors import PoolError, UsageError
+from asyncflow.machine.context import CONTEXT
+from asyncflow.machine.task import Task
+from asyncflow.reactors.engine import Slot
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.attempt import Attempt
+
+
+async def call_in(slot: Slot, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    signature = attempt.signature
+    fn = signature.fn if signature.pool is None else Portable(signature.task, attempt)
+    try:
+        return await slot.call(functools.partial(fn, **kwargs) if kwargs else fn, *args)
+    except asyncio.CancelledError:
+        # A thread cannot be stopped. The next try at this work waits for it, and so does a cancel's clean-up.
+        if not slot.settled.done() and not attempt.run.fenced and attempt.node.cancelled:
+            await asyncio.shield(slot.settled)
+        elif not slot.settled.done():
+            attempt.run.host.linger(attempt, slot.settled)
+        raise
+
+
+@attrs.frozen
+class Afar:
+    """What `current()` gives in another process."""
+
+    run_id: str
+    state: str
+    attempt: int
+    idempotency_key: str
+    cancelled: bool = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UsageError(
+            f"state {self.state!r} runs in another process, where it cannot use {name!r}; return the data instead"
+        )
+
+
+class Portable:
+    """A task's function. Pickled, it is the task's importable name and what `current()` should say."""
+
+    def __init__(self, task: Task[..., Any], attempt: Attempt) -> None:
+        self._task, self._attempt = task, attempt
+        self.__name__ = task.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._task.fn(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fn, attempt = self._task.fn, self._attempt
+        module, name = fn.__module__, getattr(fn, "__qualname__", "")
+        found: object = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
+        )
+        afar = Afar(attempt.run_id, attempt.state, attempt.attempt, attempt.idempotency_key)
+        if found is not self._task:
+            if "<locals>" in name:
+                raise PoolError(
+                    f"{self._task.describe()} cannot be sent to a process; define it at the top level of a module"
+                )
+            return _Arrived, (fn, afar)
+        return _arrive, (module, name, afar)
+
+
+def _arrive(module: str, name: str, afar: Afar) -> _Arrived:
+    task: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    return _Arrived(task.fn, afar)
+
+
+class _Arrived:
+    def __init__(self, fn: Callable[..., Any], afar: Any) -> None:
+        self._fn, self._afar = fn, afar
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        CONTEXT.set(self._afar)
+        return self._fn(*args, **kwargs)

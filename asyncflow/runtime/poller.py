@@ -1,0 +1,109 @@
+"""Asking the store what is due: runs to claim, mail for those already here, and when to ask next.
+
+Anything that may have made work due pokes the poller, and the host's tick does so regardless. A deadline
+is acted on only after a poll, so that a signal stored before it is seen first.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import itertools
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from asyncflow.client.committer import back_off
+from asyncflow.clock import Alarm
+from asyncflow.stores.protocol import Poll, Work
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.host import Host
+    from asyncflow.runtime.resident import Resident
+
+_CLAIM = 250
+
+
+class Poller:
+    resync = False
+    """The store may think that this worker owns runs which it does not hold."""
+    backlog = False
+    """There may be more to claim than there was room for."""
+    _unblock = True
+    _polling = False
+    _seen_commits = -1
+    _alarm: Alarm | None = None
+    _alarm_at: float | None = None
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._poked = asyncio.Event()
+        self._poked.set()
+        self.ringing: dict[Resident, None] = {}
+
+    def poke(self) -> None:
+        self._poked.set()
+
+    def is_current(self) -> bool:
+        """Whether it has looked since the last commit. If not, it is asked to."""
+        if self._seen_commits != self._host.committer.commits:
+            self.poke()
+        return not (self._polling or self._poked.is_set())
+
+    def wake_at(self, due: float) -> None:
+        if self._alarm_at is None or due < self._alarm_at:
+            self.disarm()
+            self._alarm, self._alarm_at = self._host.clock.call_at(due, self._rang), due
+
+    def disarm(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm = self._alarm_at = None
+
+    def _rang(self) -> None:
+        self._alarm = self._alarm_at = None
+        self.poke()
+
+    async def serve(self) -> None:
+        failures = 0
+        while True:
+            await self._poked.wait()
+            self._polling = True
+            try:
+                # No commit is in flight meanwhile, so the store and the host agree on what is owned.
+                async with self._host.committer.lock:
+                    self._poked.clear()
+                    await self._poll()
+                failures = 0
+            except Exception as error:
+                self.resync = True
+                self.poke()
+                await back_off(error, failures := failures + 1)
+            self._polling = False
+            await asyncio.sleep(0)
+
+    async def _poll(self) -> None:
+        host = self._host
+        now, room = host.clock.time(), min(host.room(), _CLAIM)
+        holding, self.resync = set(host.runs) if self.resync else None, False
+        work = await host.store.poll(Poll(dict.fromkeys(host.plans, room), now, room, self._unblock, holding))
+        self._unblock, self._seen_commits = False, host.committer.commits
+        self.backlog = len(work.claimed) >= room
+        if work.more_mail or (work.claimed and self.backlog):
+            self.poke()
+        self._hand_out(work, now)
+        if work.next_due is None or work.next_due > now:
+            self.disarm()
+            if work.next_due is not None:
+                self.wake_at(work.next_due)
+
+    def _hand_out(self, work: Work, now: float) -> None:
+        host = self._host
+        for row, batches in work.claimed:
+            host.take(row).load(row, batches, None if work.more_mail else now)
+        for id, mail in itertools.groupby(work.mail, attrgetter("run")):
+            if run := host.runs.get(id):
+                run.guard(functools.partial(run.receive, list(mail), now))
+        if not work.more_mail:
+            ringing, self.ringing = self.ringing, {}
+            for run in ringing:
+                run.guard(functools.partial(run.expire, now))

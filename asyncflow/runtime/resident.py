@@ -1,0 +1,399 @@
+"""A run that this runtime owns and holds in memory.
+
+It starts what the fold says is ready, folds in mail and deadlines, and leaves when the run ends,
+parks, is blocked or is lost. Leaving always fences first and cancels second, so nothing that the
+cancelled code does on its way out is recorded.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import math
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, cast
+
+from asyncflow.client.committer import patiently
+from asyncflow.core import records as r
+from asyncflow.core.events import matches
+from asyncflow.core.names import parent_of, show, storable
+from asyncflow.core.state import CHILD, DONE, JOIN, OPEN, WAIT, Node
+from asyncflow.core.verdict import verdict
+from asyncflow.errors import StrategyError
+from asyncflow.history.pages import StoredSource
+from asyncflow.history.reader import DamagedHistory, Reader
+from asyncflow.history.restore import restore
+from asyncflow.history.strategies import TaskList
+from asyncflow.machine.plan import Plan
+from asyncflow.runtime import invocation
+from asyncflow.runtime.attempt import Attempt
+from asyncflow.runtime.children import ChildRun
+from asyncflow.runtime.forking import Forking
+from asyncflow.runtime.join import Join
+from asyncflow.runtime.journal import Journal, resolve
+from asyncflow.runtime.scope import Scope
+from asyncflow.runtime.timers import Timers
+from asyncflow.stores.protocol import Batch, Mail, Row, Status
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.host import Host
+
+log = logging.getLogger("asyncflow")
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+_START = ""
+"""The timer of a delayed start."""
+
+
+class Live(Protocol):
+    def on_cancel(self) -> None: ...
+    def is_idle(self) -> bool: ...
+    def stop(self) -> None: ...
+
+
+class Resident(Journal):
+    call = staticmethod(invocation.call)
+    fork = Forking
+
+    closed: r.Closed | None = None
+    held_back = False
+    """Work was left unstarted because the runtime is stopping."""
+    missed_mail = False
+    _timers: Timers | None = None
+    _loading: asyncio.Task[None] | None = None
+    _checking = False
+
+    def __init__(self, host: Host, id: str, plan: Plan, epoch: int, seq: int) -> None:
+        super().__init__(host, id, epoch, seq)
+        self.plan = plan
+        self.live: dict[str, Live] = {}
+        self.joins: dict[int, int] = {}
+        self.children: dict[str, set[ChildRun]] = {}
+        self.naps: dict[str, asyncio.Future[None]] = {}
+        self._gated: list[str] = []
+        self._mail: list[Mail] = []
+        self._seen_mail: set[int] = set()
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        return Reader(self.host.read_patiently, self.id)
+
+    @property
+    def task_list(self) -> TaskList:
+        return self.host.task_lists[self.plan.machine.task_list]
+
+    def source(self, head: int) -> StoredSource:
+        task_list = self.task_list
+        return StoredSource(self.reader, self.host.codec, head, self.epoch, task_list.name, task_list.identity)
+
+    def spawn(self, work: Callable[[*Ts], Coroutine[Any, Any, None]], *args: *Ts) -> asyncio.Task[None]:
+        return self.host.spawn(self._guarded(work, *args), None)
+
+    async def _guarded(self, work: Callable[[*Ts], Coroutine[Any, Any, None]], *args: *Ts) -> None:
+        try:
+            await work(*args)
+        except Exception as error:
+            self.broke(error)
+
+    def guard(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.broke(error)
+
+    # Arriving.
+
+    def load(self, row: Row, batches: list[Batch], now: float | None) -> None:
+        """`now` is the time up to which all its mail is on its way, if it is."""
+        self._loading = self.spawn(self._load, row, batches, now)
+
+    async def _load(self, row: Row, batches: list[Batch], now: float | None) -> None:
+        checkpoint = await patiently(self.host.store.checkpoint, self.id) if row.checkpoint else None
+        self.reader.keep(batches)
+        state = await restore(checkpoint, self.task_list.read_strategy, self.source(row.seq))
+        self.state, self._loading = state, None
+        self.checkpoints.note(checkpoint, state.weight, self.reader.bytes_read)
+        if not state.declared:
+            self.write(self.plan.declared)
+        for node in state.nodes.values():
+            if node.kind == WAIT:
+                self.arm(node)
+        mail, self._mail = self._mail, []
+        self._fold_mail(mail, math.inf if now is None else now)
+        if missing := self.plan.missing(state):
+            self.block(missing)
+            return
+        if now is not None:
+            self.expire(now)
+        self.host.unflushed.add(self)  # the store must hear that it is no longer due
+        self.react()
+        self.check_idle_soon()
+
+    def receive(self, mail: list[Mail], now: float) -> None:
+        fresh = [each for each in mail if each.id not in self._seen_mail]
+        self._seen_mail = {each.id for each in mail}
+        if self.fenced:
+            self.missed_mail = True
+        elif self._loading is not None:
+            self._mail += fresh
+        elif fresh:
+            self.rouse()
+            self._fold_mail(fresh, now)
+            self.react()
+            self.check_idle_soon()
+
+    def _fold_mail(self, mail: list[Mail], now: float) -> None:
+        for each in mail:
+            # However late both are folded, a deadline and a signal take effect in the order of their times.
+            self.expire(min(math.nextafter(each.at, 0), now))
+            if self.fenced:
+                return
+            record = r.decode(each.body) if each.body else None
+            if record is None:
+                for child in self.children.get(each.sender or "", ()):
+                    child.nudge()
+            elif isinstance(record, r.Signalled) and (
+                objection := self.plan.objection(record.event, record.value, self.state)
+            ):
+                log.warning("run %r rejected a signal %r: %s", self.id, record.event, objection)
+                self.write(r.Rejected(record.event, storable(objection)))
+            else:
+                self.write(record)
+            self.mark_read(each.id)
+            self.flush()
+            if isinstance(record, r.Cancelled) and record.force:
+                self.leave("running", due=0.0)
+            self._wake_waiters()
+
+    # Acting on the state.
+
+    def react(self) -> None:
+        """Do what the latest records call for."""
+        if self.fenced:
+            return
+        state, agenda = self.state, self.state.agenda
+        if agenda.stirred:
+            self._wake_waiters()
+        if agenda.cancelled:
+            cancelled, agenda.cancelled = agenda.cancelled, []
+            for path in cancelled:
+                if path in self.live:
+                    self.live[path].on_cancel()
+                elif not parent_of(path):
+                    agenda.ready.append(path)
+        if agenda.ready:
+            ready, agenda.ready = agenda.ready, []
+            self.after(functools.partial(self._fire, ready))
+        if not state.active:
+            if closed := verdict(state):
+                self._close(closed)
+            else:
+                self.check_idle_soon()
+
+    def _wake_waiters(self) -> None:
+        for woke in () if self.fenced else matches(self.state):
+            self._wake(woke)
+
+    def _wake(self, woke: r.Woke) -> None:
+        self.write(woke)
+        self.after(functools.partial(self._tell_waiter, self.state.nodes[woke.path], self.state.seq))
+
+    def _tell_waiter(self, wait: Node, seq: int) -> None:
+        scope = self.live.get(wait.parent)
+        turns = scope.calls.turns if isinstance(scope, Scope) and scope.calls else None
+        if turns and wait.path in turns.waiting and (wait.status, wait.settled, wait.abandoned) == (DONE, seq, 0):
+            turns.offer(turns.waiting[wait.path], seq, None)
+
+    def _fire(self, paths: list[str]) -> None:
+        state, host, settled = self.state, self.host, False
+        for path in paths:
+            node = state.nodes.get(path)
+            if node is None or node.status != OPEN or path in self.live or self.fenced:
+                continue
+            if host.draining:
+                self.held_back = True
+            elif state.start_at is not None and state.start_at > host.clock.time() and not state.cancelled:
+                self._gated.append(path)
+                self._set_timer(state.start_at, 0, _START)
+            elif node.kind == CHILD:
+                ChildRun(self, node, None).start()
+            elif node.needs and all([state.first[name].value is None for name in node.needs]):
+                self.write(r.Skipped(path))
+                settled = True
+            elif (signature := self.plan.find(node.task)) is not None:
+                Attempt(self, node, None, signature, self._state_ended).start(host.context.copy())
+        if settled:
+            self.flush()
+            self.react()
+
+    def _state_ended(self, node: Node, record: r.Record | None) -> None:
+        self.flush()
+
+    def revive(self, node: Node, scope: Scope) -> None:
+        """Start a cancelled call that is not executing, so that it can clean up."""
+        assert scope.calls is not None
+        if node.kind == CHILD:
+            ChildRun(self, node, scope.calls).start()
+        elif node.kind == JOIN:
+            Join(scope.calls, node, None, None).start()
+        elif (signature := self.plan.find(node.task)) is not None:
+            Attempt(self, node, scope, signature, scope.calls.ended).start()
+
+    async def recall(self, seq: int, kind: type[R] | None = None) -> R:
+        """A record from the history."""
+        if seq > self.stored:
+            await self.durable()
+        try:
+            return cast(R, await self.reader.get(seq))
+        except DamagedHistory as error:
+            raise self.block(str(error)) from None
+
+    async def outcome_of(self, node: Node, known: r.Record | None) -> r.Record:
+        return await self.recall(node.settled) if known is None else known
+
+    # Time.
+
+    def _set_timer(self, due: float, order: int, path: str) -> None:
+        if self.fenced:
+            return
+        if self._timers is None:
+            self._timers = Timers(self.host.clock, self._is_timer_set, functools.partial(self.host.ring, self))
+        self._timers.add(due, order, path)
+
+    def _is_timer_set(self, due: float, path: str) -> bool:
+        if path == _START:
+            return bool(self._gated)
+        node = self.state.nodes.get(path)
+        return node is not None and node.status == OPEN and node.due == due and (node.kind == WAIT or path in self.naps)
+
+    def arm(self, wait: Node) -> None:
+        if wait.due is not None and wait.status == OPEN:
+            self._set_timer(wait.due, wait.added, wait.path)
+
+    async def nap(self, node: Node) -> None:
+        """Sleep until the node's next attempt or round is due."""
+        future = self.naps[node.path] = self.host.loop.create_future()
+        if node.due is not None and node.due > self.host.clock.time():
+            self._set_timer(node.due, node.added, node.path)
+        elif self.host.draining:
+            self.held_back = True
+        else:
+            resolve(future)
+        self.check_idle_soon()
+        try:
+            await future
+        finally:
+            self.naps.pop(node.path, None)
+
+    def expire(self, now: float) -> None:
+        if self._timers is None or self.fenced:
+            return
+        for path in self._timers.expired(now):
+            self.rouse()
+            if path == _START:
+                gated, self._gated = self._gated, []
+                self._fire(gated)
+            elif path in self.naps:
+                resolve(self.naps.pop(path))
+            else:
+                self._wake(r.Woke(path))
+            self.flush()
+            if self.fenced:
+                return
+        self._timers.wind()
+
+    # Resting and leaving.
+
+    def advanced(self) -> None:
+        self.check_idle_soon()
+
+    def check_idle_soon(self) -> None:
+        may_rest = self._timers or self.state.waiters or self.children or not self.live or self.host.draining
+        if may_rest and not (self._checking or self.idle or self.fenced):
+            self._checking = True
+            self.host.loop.call_soon(self._check_idle)
+
+    def is_at_rest(self) -> bool:
+        return not self._acks and self._loading is None and all(each.is_idle() for each in reversed(self.live.values()))
+
+    def _check_idle(self) -> None:
+        self._checking = False
+        if self.idle or self.fenced:
+            return
+        if not self.is_at_rest():
+            self.host.restless.add(self)
+            return
+        self.idle, self.status, self.due = True, "waiting", self._timers.earliest() if self._timers else None
+        if self._timers:
+            self._timers.wind()
+        self.flush()
+        self.host.rests(
+            self,
+            only_timers=not (self.state.waiters or (self.state.pending > 0 and not self.live) or self.children),
+        )
+
+    def park(self) -> None:
+        if not self.is_at_rest():
+            self.rouse()
+            self.flush()
+        elif self.held_back:
+            self.leave("running", due=0.0)
+        else:
+            self.leave("waiting", due=self.due)
+
+    def _close(self, closed: r.Closed) -> None:
+        self.write(closed)
+        self.closed = closed
+        reason = None if closed.failure is None else storable(str(closed.failure.as_error()), 2000)
+        self.leave(closed.status, reason)
+
+    def leave(self, status: Status, reason: str | None = None, due: float | None = None) -> None:
+        """Fence the run, cancel its code, and release it with the next commit."""
+        if not self.fenced:
+            self.status, self.reason, self.due, self.release = status, reason, due, True
+            self._fence()
+            self.flush()
+
+    def _fence(self) -> None:
+        self.fenced, self.idle = True, False
+        self.host.idle.pop(self.id, None)
+        self.host.restless.discard(self)
+        if self._timers is not None:
+            self._timers.stop()
+            self._timers = None
+        if self._loading is not None:
+            self._loading.cancel()
+        live, self.live = self.live, {}
+        for each in live.values():
+            each.stop()
+
+    def left(self, accepted: bool) -> None:
+        self._fence()
+        self.host.lost_or_released(self, accepted)
+
+    def is_doomed(self) -> bool:
+        """Whether the run is fenced. If the whole loop is being cancelled, it is fenced now."""
+        if not self.fenced and self.host.is_cancelled():
+            self.leave("running", due=0.0)
+        return self.fenced
+
+    def block(self, reason: str) -> asyncio.CancelledError:
+        """Stop until fitting code is deployed. Gives what to raise, which `except Exception` cannot swallow."""
+        if not self.fenced:
+            log.error("run %r is blocked: %s", self.id, reason)
+        self.leave("blocked", storable(reason, 2000))
+        return asyncio.CancelledError()
+
+    def mismatch(self, path: str, how: str) -> asyncio.CancelledError:
+        return self.block(f"ReplayMismatch at {show(path)!r}: {how}")
+
+    def stale(self, path: str, error: Exception) -> asyncio.CancelledError:
+        return self.block(f"what is stored for {show(path)!r} no longer fits the code: {error}")
+
+    def broke(self, error: Exception) -> None:
+        if not isinstance(error, StrategyError | DamagedHistory) and not self.fenced:
+            log.error("asyncflow failed while executing run %r", self.id, exc_info=error)
+        self.block(f"{type(error).__name__}: {error}")

@@ -1,0 +1,110 @@
+"""`Runtime`: a client that also executes."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import anyio
+import cattrs
+
+from asyncflow.client.client import DEFAULT_STORE, Client
+from asyncflow.client.connection import Connection
+from asyncflow.clock import Clock, Duration, seconds
+from asyncflow.errors import UsageError
+from asyncflow.history.strategies import TaskList
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.task import Task
+from asyncflow.reactors import ReactorPool
+from asyncflow.runtime import settings
+from asyncflow.runtime.host import Host
+from asyncflow.stores.protocol import Store
+
+
+class Runtime(Client):
+    """Executes runs of its machines on the caller's event loop, from `async with` until the block ends.
+
+    Entering resumes unfinished runs. Leaving gives running states `grace` seconds and hands the rest back.
+    """
+
+    def __init__(
+        self,
+        *machines: Machine[Any, Any],
+        store: str | Store = DEFAULT_STORE,
+        task_lists: Iterable[TaskList | str] | None = None,
+        pools: Mapping[str, ReactorPool[Any]] | None = None,
+        concurrency: int = 1000,
+        lease: Duration = 15.0,
+        grace: Duration = 10.0,
+        park_after: Duration = 30.0,
+        retention: Duration | None = None,
+        converter: cattrs.Converter | None = None,
+        clock: Clock | None = None,
+        overrides: Mapping[Task[..., Any], Callable[..., Any]] | None = None,
+    ) -> None:
+        super().__init__(store, converter=converter, clock=clock)
+        catalogue = self._catalogue
+        catalogue.hosted = settings.by_name(machines)
+        catalogue.overrides = settings.check_overrides(overrides or {}, catalogue.hosted)
+        for machine in machines:
+            catalogue.plan(machine)
+        self._settings = settings.Settings(
+            settings.task_lists_of(task_lists, machines),
+            dict(pools or {}),
+            concurrency,
+            seconds(lease, "lease"),
+            seconds(grace, "grace"),
+            seconds(park_after, "park_after"),
+            None if retention is None else seconds(retention, "retention"),
+        )
+        served = [machine for machine in machines if machine.task_list in self._settings.task_lists]
+        settings.check_pools(self._settings.pools, served, catalogue.overrides)
+        self._host: Host | None = None
+        self._entered = False
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise UsageError("this runtime is open already")
+        self._entered = True
+        try:
+            host = Host(self._store, self._catalogue, self._clock, self._settings)
+            await host.open()
+        except BaseException:
+            self._entered = False
+            raise
+        self._host = host
+        return self
+
+    async def aclose(self) -> None:
+        host = self._host
+        if host is None:
+            return
+        host.stop()
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._outlast(host)
+        finally:
+            self._host, self._entered = None, False
+
+    async def _outlast(self, host: Host) -> None:
+        try:
+            await asyncio.wait([host.supervisor])
+        except asyncio.CancelledError:
+            host.stop(at_once=True)  # the caller will not wait out the grace, but the rest is brief
+            await asyncio.wait([host.supervisor])
+            raise
+        with contextlib.suppress(asyncio.CancelledError):
+            host.supervisor.result()
+
+    async def _connect(self) -> Connection:
+        if self._host is None or self._host.supervisor.done():
+            raise UsageError("this runtime is not open; use it inside `async with Runtime(...) as runtime:`")
+        return self._host
+
+    async def serve(self) -> None:
+        """Execute runs until cancelled. It opens and closes the runtime, if that is not open already."""
+        async with contextlib.AsyncExitStack() as stack:
+            if not self._entered:
+                await stack.enter_async_context(self)
+            assert self._host is not None
+            await asyncio.wait([self._host.supervisor])

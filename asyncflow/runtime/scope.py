@@ -1,0 +1,160 @@
+"""What a piece of user code sees as the run around it. Attempts and the sources of forks are scopes."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from contextlib import AbstractAsyncContextManager
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from asyncflow.clock import Duration
+from asyncflow.core import records as r
+from asyncflow.core.names import ADDED, show
+from asyncflow.core.names import BRANCH as BRANCH_MARK
+from asyncflow.core.state import BRANCH, Node
+from asyncflow.errors import UsageError
+from asyncflow.machine.context import Call, History, Joined
+from asyncflow.machine.event import Event
+from asyncflow.machine.fork import Fork
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.task import Task
+from asyncflow.runtime import children, waits
+from asyncflow.runtime.calls import Calls
+from asyncflow.runtime.growth import Pending
+from asyncflow.runtime.queries import RunQueries
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.resident import Resident
+
+
+class Scope:
+    """Most attempts make no calls and add nothing, so all that is made on first use."""
+
+    calls: Calls | None = None
+    pending: Pending | None = None
+    task: asyncio.Task[None] | None = None
+    """The one task that may make calls without keys."""
+    closed = False
+    """Its code has ended, and whatever that left running can make no more calls."""
+    settled = False
+    told = False
+    """It has been given its cancel."""
+
+    def __init__(self, run: Resident, node: Node, parent: Scope | None) -> None:
+        self.run, self.node, self.parent = run, node, parent
+        self.depth: int = parent.depth + 1 if parent else 0
+
+    def _calls(self) -> Calls:
+        if self.calls is None:
+            self.calls = Calls(self)
+        return self.calls
+
+    def _pending(self, function: str) -> Pending:
+        if self.closed and not self.run.fenced:
+            raise UsageError(f"{function}() was called after state {self.state!r} had ended")
+        if self.pending is None:
+            self.pending = Pending(self)
+        return self.pending
+
+    def lineage(self) -> list[Scope]:
+        scopes = [self]
+        while parent := scopes[-1].parent:
+            scopes.append(parent)
+        return scopes
+
+    def is_corrected(self) -> bool:
+        return any(scope.node.amended for scope in self.lineage())
+
+    # For the runtime.
+
+    def pause(self) -> None:
+        """A durable call is being awaited."""
+
+    def resume(self, may_wait: bool) -> bool:
+        """That await is over. False if `take_slots` must be awaited before going on."""
+        return True
+
+    async def take_slots(self) -> None:
+        pass
+
+    def on_cancel(self) -> None:
+        """The node is marked cancelled, and something has changed."""
+
+    # For user code.
+
+    @property
+    def run_id(self) -> str:
+        return self.run.id
+
+    @property
+    def state(self) -> str:
+        return show(self.node.path)
+
+    @property
+    def attempt(self) -> int:
+        return self.node.failures + 1
+
+    @property
+    def idempotency_key(self) -> str:
+        parts: list[object] = [self.run.state.nonce]
+        for scope in self.lineage():
+            node = scope.node
+            place: object = node.path[len(node.parent) :]
+            # A branch may run before its item is stored, and a source may give another item after a crash.
+            if node.kind == BRANCH and node.identity is not None:
+                place = node.identity
+            elif node.kind == BRANCH and BRANCH_MARK + ADDED not in str(place):
+                place = place, node.args
+            parts += place, node.round
+        return hashlib.blake2b(r.encode(parts), digest_size=16).hexdigest()
+
+    @property
+    def cancelled(self) -> bool:
+        return self.node.cancelled and (self.told or not self.run.fenced)
+
+    @property
+    def history(self) -> History:
+        return RunQueries(self.run)
+
+    def call(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call:
+        return self.run.call(self._calls(), task, args, kwargs, key)
+
+    def fork(self, fork: Fork[Any], key: str | None) -> Joined:
+        return self.run.fork(self._calls(), fork, key)
+
+    def sleep(self, until: Duration | datetime, key: str | None) -> Call:
+        return waits.sleep(self._calls(), until, key)
+
+    def wait(self, events: list[Event[Any]], timeout: Duration | datetime | None, fresh: bool, key: str | None) -> Call:
+        if self.pending is not None:
+            self.pending.check_wait(events)
+        return waits.wait(self._calls(), events, timeout, fresh, key)
+
+    def timeout(self, limit: Duration | datetime, key: str | None) -> AbstractAsyncContextManager[None]:
+        return waits.Timeout(self._calls(), limit, key)
+
+    def child(self, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
+        return children.child(self._calls(), machine, input, id, key)
+
+    def patched(self, name: str) -> bool:
+        if self.closed or self.run.fenced:
+            raise asyncio.CancelledError
+        if name not in (self.node.patches or ()):
+            self.run.write(r.Patched(self.node.path, name, not self._calls().is_replaying()))
+        return (self.node.patches or {})[name]
+
+    def add_branch(self, task: Task[..., Any], args: tuple[Any, ...]) -> None:
+        self._pending("add_branch").add_branch(task, args)
+
+    def add_state(
+        self, name: str, task: Task[..., Any], args: tuple[Any, ...], needs: tuple[str, ...], output: str
+    ) -> None:
+        self._pending("add_state").add_state(name, task, args, needs, output)
+
+    def emit(self, event: Event[Any], value: object) -> None:
+        self._pending("emit").emit(event, value)
+
+    def identity_of(self, item: object) -> bytes | None:
+        """For a join: what tells its items apart, if anything does."""
+        return None

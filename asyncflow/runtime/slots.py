@@ -1,0 +1,37 @@
+"""The runtime's limit on states running at once."""
+
+import asyncio
+from collections import deque
+
+
+class Slots:
+    """A first-come, first-served semaphore.
+
+    Unlike asyncio's, it can be taken without a coroutine, and releasing many in one turn of the loop
+    costs no more for each than releasing one.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.free = count
+        """Take one by lowering this, if it is above zero; nobody is waiting then."""
+        self._queue: deque[asyncio.Future[None]] = deque()
+
+    async def acquire(self) -> None:
+        if self.free:
+            self.free -= 1
+            return
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._queue.append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.release()
+            raise
+
+    def release(self) -> None:
+        while self._queue:
+            if not (turn := self._queue.popleft()).done():
+                turn.set_result(None)
+                return
+        self.free += 1

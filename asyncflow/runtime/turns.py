@@ -1,0 +1,180 @@
+"""Handing outcomes to a state one at a time, in recorded order.
+
+A state that races two calls must see the same winner live and on every rerun. So after an outcome is
+handed over, the next waits until the state has had time to react and block again. Nothing waits
+in the commonest case, a state's own task awaiting a single call.
+
+On a rerun, unfinished calls begin only once the recorded outcomes have been handed over, since
+those may lead the state to cancel them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from heapq import heapify, heappop, heappush
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from asyncflow.core.state import BRANCH, DONE, FAILED
+from asyncflow.runtime.idleness import awaited_by
+from asyncflow.runtime.journal import resolve
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.scope import Scope
+
+Load = Callable[[Any], Awaitable[Any]]
+
+_TICKS = 12
+"""Turns of the loop for an outcome to pass up through tasks and waits, and a cancel to come back down."""
+_PATIENCE = 1.0
+"""Seconds that an outcome waits for a rerun to make the call that once beat it."""
+_UNHEEDED = 16
+"""After this many outcomes that woke nothing, the state is in a wide gather and gets the rest together."""
+
+
+class Waiter:
+    __slots__ = ("added", "future", "load", "offered", "outcome", "path", "task")
+
+    def __init__(
+        self, path: str, added: int, future: asyncio.Future[Any], task: asyncio.Task[Any] | None, load: Load | None
+    ) -> None:
+        self.path, self.added, self.future, self.task = path, added, future, task
+        self.load = load
+        """Turns what is offered into what is handed over."""
+        self.offered = False
+        self.outcome: Any = None
+
+
+class Turns:
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._run = scope, scope.run
+        self.waiting: dict[str, Waiter] = {}
+        self.unasked: dict[str, int] = {}
+        """Recorded calls that this attempt has yet to make, and where their outcomes are."""
+        self._expected: list[tuple[int, str]] = []
+        self._ready: list[tuple[int, int, Waiter]] = []
+        self._deferred: list[Callable[[], None]] = []
+        self._order = count()
+        self._driver: asyncio.Task[None] | None = None
+        self._asked: asyncio.Future[None] | None = None
+        self._unheeded = 0
+        if scope.node.children:
+            for node in scope.run.state.children(scope.node):
+                if node.kind != BRANCH:
+                    self.unasked[node.path] = node.settled
+                    if node.status in (DONE, FAILED) and not node.abandoned:
+                        self._expected.append((node.settled, node.path))
+            heapify(self._expected)
+
+    @property
+    def quiet(self) -> bool:
+        return self._driver is None
+
+    def is_alone(self) -> bool:
+        """Whether the caller may take an outcome at once, as nothing could be racing it."""
+        return self._driver is None and not self.waiting and asyncio.current_task() is self._scope.task
+
+    def anticipate(self, path: str, seq: int) -> None:
+        self.unasked[path] = seq
+        heappush(self._expected, (seq, path))
+
+    def ask(self, path: str) -> None:
+        self._unheeded = 0
+        if self.unasked and self.unasked.pop(path, None) is not None and self._asked is not None:
+            resolve(self._asked)
+
+    def expect(self, path: str, added: int, load: Load | None = None) -> Waiter:
+        self.ask(path)
+        task = asyncio.current_task()
+        waiter = self.waiting[path] = Waiter(path, added, self._run.host.loop.create_future(), task, load)
+        return waiter
+
+    def offer(self, waiter: Waiter, seq: int, outcome: Any) -> None:
+        if waiter.offered or waiter.future.done():
+            return
+        waiter.offered, waiter.outcome = True, outcome
+        if self._driver is None and waiter.load is None and not self._expected and seq <= self._run.stored:
+            if self._hand_over(waiter):
+                self._drive(True)
+        else:
+            heappush(self._ready, (seq, next(self._order), waiter))
+            if self._asked is not None:
+                resolve(self._asked)
+            self._drive(False)
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        """Call back once the state has blocked with no outcome left to hand over."""
+        self._deferred.append(callback)
+        self._drive(True)
+
+    def stop(self) -> None:
+        self._deferred.clear()
+        if self._driver is not None:
+            self._driver.cancel()
+        for waiter in self.waiting.values():
+            waiter.future.cancel()
+
+    def _hand_over(self, waiter: Waiter) -> bool:
+        """Whether the next must wait."""
+        del self.waiting[waiter.path]
+        waiter.future.set_result(waiter.outcome)
+        return bool(self.waiting) or waiter.task is not self._scope.task
+
+    def _drive(self, pause: bool) -> None:
+        if self._driver is None and not self._run.fenced and not self._scope.closed:
+            self._driver = self._run.spawn(self._take_turns, pause)
+
+    async def _take_turns(self, pause: bool) -> None:
+        blocked, watched = False, None
+        try:
+            while True:
+                if pause:
+                    for _ in range(_TICKS):
+                        await asyncio.sleep(0)
+                    pause, blocked = False, True
+                if not self._ready:
+                    if not self._deferred:
+                        break
+                    if blocked:
+                        deferred, self._deferred = self._deferred, []
+                        for callback in deferred:
+                            callback()
+                    pause = True
+                    continue
+                seq, _, waiter = self._ready[0]
+                if waiter.future.done():
+                    heappop(self._ready)
+                elif seq > self._run.stored:
+                    await self._run.durable()
+                elif self._is_early(seq, waiter):
+                    await self._await_rival(seq)
+                elif (load := waiter.load) is not None:
+                    waiter.load, waiter.outcome = None, await load(waiter.outcome)
+                else:
+                    heappop(self._ready)
+                    now_awaited = awaited_by(self._scope.task)
+                    self._unheeded = self._unheeded + 1 if now_awaited is watched else 0
+                    watched, blocked = now_awaited, False
+                    pause = self._hand_over(waiter) and (self._unheeded < _UNHEEDED or not self._ready)
+        finally:
+            self._driver = None
+        self._run.check_idle_soon()
+
+    def _is_early(self, seq: int, waiter: Waiter) -> bool:
+        """Whether a call that this attempt has not made yet ended while this one was in progress."""
+        while self._expected and self._expected[0][0] < seq:
+            rival_seq, rival = self._expected[0]
+            if self.unasked.get(rival) == rival_seq and rival_seq > waiter.added:
+                return True
+            heappop(self._expected)
+        return False
+
+    async def _await_rival(self, seq: int) -> None:
+        self._asked = self._run.host.loop.create_future()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                return await self._asked
+        while self._expected and self._expected[0][0] < seq:
+            heappop(self._expected)
