@@ -1,5 +1,14 @@
 import asyncio
+import contextlib
+import gc
 import importlib.util
+import logging
+import os
+
+import pytest
+
+from asyncflow import Runtime
+from asyncflow.stores.memory import Memory, MemoryStore
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -8,3 +17,56 @@ def pytest_asyncio_loop_factories(config, item):
     if importlib.util.find_spec("uvloop"):
         factories["uvloop"] = importlib.import_module("uvloop").new_event_loop
     return factories
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support import postgres
+
+    if reason := postgres.available():
+        (pytest.fail if os.environ.get("ASYNCFLOW_TEST_NO_SKIP") else pytest.skip)(reason)
+    with postgres.Postgres(fsync=False) as server:
+        yield server
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def store(request, tmp_path):
+    """Call it for each runtime or client. All of them share one database."""
+    if request.param == "memory":
+        memory = Memory()
+        return lambda: MemoryStore(memory)
+    if request.param == "sqlite":
+        return lambda: f"sqlite:///{tmp_path}/store.db"
+    url = request.getfixturevalue("postgres").url()
+    return lambda: url
+
+
+@pytest.fixture
+def no_faults(caplog):
+    """Fails a test in which asyncio or asyncflow logged a fault of its own."""
+    yield
+    gc.collect(1)
+    faults = [
+        record.getMessage() + "\n" + (record.exc_text or "")
+        for when in ("setup", "call", "teardown")
+        for record in caplog.get_records(when)
+        if record.levelno >= logging.ERROR and (record.name == "asyncio" or record.exc_info)
+    ]
+    assert not faults
+
+
+@pytest.fixture
+async def start(store, no_faults):
+    """Opens a runtime on the test's store. Each is closed at the end, and must leave no task behind."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(*machines, **options):
+            return await stack.enter_async_context(Runtime(*machines, **{"store": store(), "grace": 0, **options}))
+
+        yield start
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@pytest.fixture(params=[30, 0], ids=["resident", "parking"])
+def park_after(request):
+    return request.param
