@@ -1,4 +1,9 @@
-"""A clock that stands still, and jumps."""
+"""A clock that stands still, and jumps.
+
+- It jumps to one timer at a time, and only once every runtime on it has come to rest.
+- Work that does not come to rest may be real I/O under a durable timeout. A caller that awaits a result
+  gives it as long as real time would, and `advance` gives it its `patience`.
+"""
 
 import asyncio
 import contextlib
@@ -9,10 +14,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from datetime import datetime
 from heapq import heappop, heappush
 
+from asyncflow.client.connection import Connection
 from asyncflow.clock import Alarm, Clock, Duration, moment, seconds
 
-_PATIENCE = 1.0
-"""Real seconds that `advance` waits for running states before it moves time past them."""
+Settled = Callable[[], Awaitable[None]]
+
+_GLANCE = 0.1
+"""Real seconds between looks at runtimes that stay busy."""
+_TURNS = 5
+"""Turns of the loop in which a caller hears of its result."""
 
 
 class _Alarm:
@@ -23,6 +33,11 @@ class _Alarm:
         self.callback = None
 
 
+def _commits(settled: Settled) -> int:
+    host = getattr(settled, "__self__", None)
+    return host.committer.commits if isinstance(host, Connection) else 0
+
+
 class VirtualClock(Clock):
     """Time passes only in `advance`, or by itself while a caller awaits a result and nothing is running.
 
@@ -31,10 +46,12 @@ class VirtualClock(Clock):
     """
 
     def __init__(self, start: datetime | None = None) -> None:
+        if not isinstance(start, datetime | None):
+            raise TypeError(f"start must be a datetime with a time zone, not {start!r}")
         self._now = float(int(time.time())) if start is None else moment(start, 0.0, "start")
         self._alarms: list[tuple[float, int, _Alarm]] = []
         self._order = itertools.count()
-        self._runtimes: list[Callable[[], Awaitable[None]]] = []
+        self._runtimes: list[Settled] = []
         self._skippers = 0
         self._skipper: asyncio.Task[None] | None = None
 
@@ -48,28 +65,32 @@ class VirtualClock(Clock):
         return alarm
 
     @contextlib.contextmanager
-    def driving(self, settled: Callable[[], Awaitable[None]]) -> Iterator[None]:
+    def driving(self, settled: Settled) -> Iterator[None]:
         self._runtimes.append(settled)
         try:
             yield
         finally:
             self._runtimes.remove(settled)
 
-    async def advance(self, duration: Duration) -> None:
-        """Move time on, stopping at each timer on the way until what it sets off has come to rest."""
-        target, patience = self._now + seconds(duration, "the time to advance by"), _PATIENCE
+    async def advance(self, duration: Duration, *, patience: Duration = 5.0) -> None:
+        """Move time on, stopping at each timer on the way until what it sets off has come to rest.
+
+        A state that is still running after `patience` real seconds is taken to hang, and time moves past it.
+        """
+        target = moment(seconds(duration, "the time to advance by"), self._now, "the time to advance by")
+        patience, settled = max(seconds(patience, "patience"), _GLANCE), True
         while True:
-            if not await self.settle(patience):
-                patience = 0.05
+            settled = await self.settle(patience if settled else _GLANCE)
             if self._now >= target:
                 return
-            self._jump(min(self.next_timer() or target, target))
+            due = self.next_timer()
+            self._jump(target if due is None else min(due, target))
 
     @contextlib.asynccontextmanager
     async def skipping(self) -> AsyncIterator[None]:
         self._skippers += 1
         if self._skipper is None:
-            self._skipper = asyncio.create_task(self._skip(), context=contextvars.Context())
+            self._skipper = asyncio.create_task(self._skip(), name="asyncflow-skip", context=contextvars.Context())
         try:
             yield
         finally:
@@ -80,27 +101,34 @@ class VirtualClock(Clock):
                 await asyncio.wait([skipper])
 
     async def _skip(self) -> None:
-        busy_since = None
+        watched, since, origin = None, 0.0, self._now
         while True:
-            began = time.monotonic()
-            settled, due = await self.settle(0.1), self.next_timer()
-            busy_since = None if settled else busy_since or began
-            # While something runs, a timer is reached no sooner than real time would reach it.
-            if due is not None and (busy_since is None or time.monotonic() - busy_since >= due - self._now):
+            settled, due = await self.settle(_GLANCE), self.next_timer()
+            if settled:
+                if due is None:
+                    await asyncio.sleep(0.005)
+                else:
+                    self._jump(due)
+                watched, origin = None, self._now
+            elif due != watched:
+                watched, since = due, time.monotonic()
+            elif due is not None and time.monotonic() - since >= due - origin:
+                # A timer that was set just before this jump has not had that time, so the next wait includes it.
+                origin = self._now
                 self._jump(due)
-                busy_since = None
-            elif settled:
-                await asyncio.sleep(0.005)
 
     async def settle(self, patience: float) -> bool:
         """Wait until no runtime on this clock has anything running. False if `patience` real seconds pass first."""
         try:
             async with asyncio.timeout(patience):
-                # One runtime may have made work for another that had already settled.
-                for settled in self._runtimes * len(self._runtimes):
-                    await settled()
-                for _ in range(5):  # for a caller that has just been given its result
-                    await asyncio.sleep(0)
+                # A commit of one runtime may make work for another, so all must sit out a round with none.
+                before = None
+                while before != (marks := {settled: _commits(settled) for settled in self._runtimes}):
+                    before = marks
+                    for _ in range(_TURNS):
+                        await asyncio.sleep(0)
+                    for settled in marks:
+                        await settled()
         except TimeoutError:
             return False
         return True

@@ -1,74 +1,100 @@
 """`crash_test`: a run must end the same way wherever its process dies."""
 
 import asyncio
+import inspect
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
-
-import attrs
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from asyncflow.client.client import Client
 from asyncflow.client.run import Run
-from asyncflow.errors import RunCancelled, RunFailed
+from asyncflow.clock import Duration, seconds
 from asyncflow.machine.machine import Machine
 from asyncflow.runtime.runtime import Runtime
 from asyncflow.stores.memory import Memory, MemoryStore
-from asyncflow.stores.protocol import Operation, Poll, Work
 from asyncflow.testing.clock import VirtualClock
+from asyncflow.testing.endings import Ending, ending_of
+from asyncflow.testing.mortal import MortalStore
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
+Drive = Callable[[Run[Any]], Awaitable[object]]
+
 _ID = "crash-test"
+_MOST_NAMES = 5
 
 
-class _Mortal(MemoryStore):
-    """Takes a number of commits. The process dies in the next: it does not land, and nothing later does."""
+class _Trial:
+    """One run, on a store and a clock of its own, whose runtime dies after a number of commits and is replaced."""
 
-    def __init__(self, memory: Memory, commits: float) -> None:
-        super().__init__(memory)
-        self._commits = commits
-        self.died = asyncio.Event()
+    def __init__(
+        self, machines: list[Machine[Any, Any]], options: dict[str, Any], clock: VirtualClock, commits: float
+    ) -> None:
+        memory = Memory()
+        self._machine, self._clock, self._commits = machines[0], clock, commits
+        self._mortal, self._store = MortalStore(memory, commits), MemoryStore(memory)
+        self._client = Client(self._store, converter=options.get("converter"), clock=clock)
+        self._first, self._second = (
+            Runtime(*machines, **{**options, "grace": 0}, store=store, clock=clock)
+            for store in (self._mortal, MemoryStore(memory))
+        )
+        self._recovered = asyncio.Event()
 
-    async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
-        self._commits -= 1
-        if self._commits >= 0:
-            return await super().commit(operations, now)
-        self.died.set()
-        return [False] * len(operations)
-
-    async def poll(self, poll: Poll) -> Work:
-        return Work([], [], False, None) if self.died.is_set() else await super().poll(poll)
-
-
-@attrs.frozen
-class _Ending:
-    kind: str
-    detail: Any
+    @property
+    def crashed(self) -> bool:
+        return self._mortal.died.is_set()
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.detail!r}"
+        if not self.crashed:
+            return "with no crash"
+        lost = self._mortal.lost
+        names = ", ".join(map(repr, lost[:_MOST_NAMES])) + ", ..." * (len(lost) > _MOST_NAMES)
+        return f"after a crash at commit {self._commits + 1}" + (f" (which held records of {names})" if lost else "")
+
+    async def play(self, input: object, drive: Drive | None, patience: float) -> Ending:
+        async with self._client:
+            run = await self._client.start(self._machine, input, _ID)
+            async with self._first:
+                restart = asyncio.create_task(self._restart())
+                try:
+                    with self._clock.driving(self._between_lives):
+                        return await self._watch(run, drive, patience)
+                finally:
+                    restart.cancel()
+                    await asyncio.wait([restart])
+                    if not restart.cancelled():
+                        restart.result()
+
+    async def _watch(self, run: Run[Any], drive: Drive | None, patience: float) -> Ending:
+        try:
+            async with asyncio.timeout(patience) as limit:
+                if drive is not None:
+                    await drive(run)
+                return await ending_of(run, self._store, self._clock)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        now = await run.describe()
+        return Ending(f"used up its patience of {patience:g} real seconds, and is {now.status}: {now.reason}", False)
+
+    async def _restart(self) -> None:
+        await self._mortal.died.wait()
+        await self._first.aclose()
+        async with self._second:
+            self._recovered.set()
+            await self._second.serve()
+
+    async def _between_lives(self) -> None:
+        """Holds the clock while no runtime is there to do it."""
+        if self.crashed:
+            await self._recovered.wait()
 
 
-async def _ending(run: Run[Any], drive: Callable[[Run[Any]], Awaitable[object]] | None, clock: VirtualClock) -> _Ending:
-    if drive is not None:
-        await drive(run)
-    async with clock.skipping():
-        stuck = 0
-        while (now := await run.describe()).status in ("running", "waiting"):
-            await clock.settle(1.0)
-            stuck = stuck + 1 if now.status == "waiting" and clock.next_timer() is None else 0
-            if stuck == 3:
-                return _Ending("waiting for ever", now.reason)
-    if now.status == "blocked":
-        return _Ending("blocked", now.reason)
-    try:
-        return _Ending("completed", await run.result())
-    except RunFailed as error:
-        return _Ending("failed", (error.failure.state, error.failure.type, error.failure.message))
-    except RunCancelled:
-        return _Ending("cancelled", None)
+async def _call(hook: Callable[[], object] | None) -> None:
+    if hook is not None and inspect.isawaitable(result := hook()):
+        await result
 
 
 async def crash_test(
@@ -77,52 +103,59 @@ async def crash_test(
     *,
     machines: Iterable[Machine[Any, Any]] = (),
     drive: Callable[[Run[Out]], Awaitable[object]] | None = None,
+    reset: Callable[[], object] | None = None,
+    check: Callable[[], object] | None = None,
+    patience: Duration = 10.0,
     **options: Any,
 ) -> Out | None:
     """Run the machine undisturbed, and then once for each of its commits with a crash at that commit.
 
     Raises `AssertionError` unless all end alike. Gives the result, or None if they all fail or are cancelled.
     `machines` are hosted too, for child runs. `drive(run)` plays the outside world, by sending signals for
-    example, and is not disturbed by the crash. Other options go to `Runtime`. Time is virtual.
+    example, and is not disturbed by the crash. `reset()` is called before each run and `check()` after it, to
+    clear and to assert on effects. Each run has `patience` real seconds. Other options go to `Runtime`.
     """
-    hosted, start = (machine, *machines), VirtualClock().now()
+    if taken := options.keys() & {"store", "clock"}:
+        raise TypeError(f"crash_test() takes no {min(taken)}=: each of its runs has a memory store and a virtual clock")
+    hosted, start, limit = [machine, *machines], VirtualClock().now(), seconds(patience, "patience")
 
-    def runtime(store: MemoryStore, clock: VirtualClock) -> Runtime:
-        return Runtime(*hosted, **{**options, "store": store, "clock": clock, "grace": 0})
+    async def play(commits: float, expected: Ending | None) -> tuple[Ending, bool]:
+        trial = _Trial(hosted, options, VirtualClock(start), commits)
+        try:
+            await _call(reset)
+            ending = await trial.play(input, drive, limit)
+            if alike := (ending.ended if expected is None else ending.is_like(expected)):
+                await _call(check)
+        except Exception as error:
+            error.add_note(f"in crash_test's run of {machine.name!r} {trial}")
+            raise
+        if not alike:
+            raise AssertionError(_complaint(machine.name, expected, ending, trial))
+        return ending, trial.crashed
 
-    async def attempt(commits: float) -> tuple[_Ending, bool]:
-        memory, clock = Memory(), VirtualClock(start)
-        mortal, recovered = _Mortal(memory, commits), asyncio.Event()
-
-        async def between_lives() -> None:
-            if mortal.died.is_set():
-                await recovered.wait()
-
-        async def work() -> None:
-            async with runtime(mortal, clock):
-                await mortal.died.wait()
-            async with runtime(MemoryStore(memory), clock) as second:
-                recovered.set()
-                await second.serve()
-
-        async with Client(MemoryStore(memory), converter=options.get("converter"), clock=clock) as client:
-            run = await client.start(machine, input, _ID)
-            with clock.driving(between_lives):
-                async with asyncio.TaskGroup() as group:
-                    worker = group.create_task(work())
-                    ending = await _ending(run, drive, clock)
-                    worker.cancel()
-        return ending, mortal.died.is_set()
-
-    runtime(MemoryStore(), VirtualClock())  # so that a bad definition is raised as itself
-    expected, _ = await attempt(math.inf)
-    if expected.kind in ("blocked", "waiting for ever"):
-        raise AssertionError(f"even with no crash, the run of {machine.name!r} ended {expected}")
+    expected, _ = await play(math.inf, None)
+    await play(math.inf, expected)  # so that a crash is not blamed for what differs anyway
     for commits in itertools.count():
-        ending, crashed = await attempt(commits)
-        if ending != expected:
-            when = f"after a crash at commit {commits + 1}" if crashed else "when run again"
-            raise AssertionError(f"the run of {machine.name!r} ended {expected}, but {when} it ended {ending}")
+        _, crashed = await play(commits, expected)
         if not crashed:
             break
-    return expected.detail if expected.kind == "completed" else None
+    return cast(Out | None, expected.result)
+
+
+def _complaint(name: str, expected: Ending | None, ending: Ending, trial: _Trial) -> str:
+    if expected is None:
+        return (
+            f"even with no crash, the run of {name!r} {ending.words}\n"
+            "Send signals from drive=, host the machines of child runs with machines=, or allow more patience=."
+        )
+    advice = (
+        "An unfinished state starts again from its first line. Move time, randomness and I/O into tasks, "
+        "and make their effects idempotent with current().idempotency_key."
+        if trial.crashed
+        else "It depends on chance, or on what earlier runs left behind. Fix that with overrides= or reset=."
+    )
+    return (
+        f"runs of {name!r} do not end alike\n"
+        f"  the first, with no crash, {expected.words}\n"
+        f"  another, {trial}, {ending.words}\n{advice}"
+    )
