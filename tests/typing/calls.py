@@ -1,0 +1,119 @@
+"""Read by mypy and never run. A call that must not type-check has a `type: ignore`, which is an error if unused."""
+
+from collections.abc import Coroutine
+from datetime import timedelta
+from typing import Any, assert_type
+
+from asyncflow import (
+    Client,
+    Event,
+    Machine,
+    Retry,
+    Run,
+    Runtime,
+    add_branch,
+    add_state,
+    child,
+    current,
+    emit,
+    fork,
+    sleep,
+    timeout,
+    wait,
+)
+from asyncflow.testing import VirtualClock, crash_test
+
+machine = Machine[int, str]("typed")
+loose = Machine("loose")
+APPROVAL = Event("approval", bool)
+VETO = Event("veto", bool)
+NAMES = Event("names", list[str])
+
+
+@machine.task
+async def spell(number: int, *, upper: bool = False) -> str:
+    return str(number)
+
+
+@machine.task(retry=Retry(attempts=2), timeout=timedelta(seconds=1), raises=(KeyError, OSError))
+def measure(text: str) -> int:
+    return len(text)
+
+
+@machine.state
+def begin(number: int) -> bytes:
+    return bytes(number)
+
+
+@machine.state(needs=(begin, APPROVAL, "other", Machine.INPUT), when=lambda *_: True)
+async def finish(data: bytes, approved: bool, other: str, number: int) -> str:
+    return other
+
+
+async def tasks() -> None:
+    assert_type(await spell(1, upper=True), str)
+    assert_type(await spell.options(key="k")(1), str)
+    assert_type(await finish(b"", True, "", 0), str)
+    await spell("1")  # type: ignore[arg-type]
+    await spell()  # type: ignore[call-arg]
+    await spell(1, lower=True)  # type: ignore[call-arg]
+    await spell.options(key="k")("1")  # type: ignore[arg-type]
+    spell(1)  # type: ignore[unused-coroutine]
+
+
+async def plain_tasks() -> None:
+    await assert_type(measure("a"), Coroutine[Any, Any, int])
+    assert_type(await begin(1), bytes)
+    await measure(1)  # type: ignore[arg-type]
+
+
+def options() -> None:
+    machine.task(retry=3)  # type: ignore[call-overload]
+    machine.task(retries=Retry())  # type: ignore[call-overload]
+    machine.state(needs=(1,))  # type: ignore[arg-type]
+    Retry(on=OSError, delay=timedelta(minutes=1))
+    Retry(on=(OSError, KeyError))
+    Retry(on=OSError())  # type: ignore[arg-type]
+    Retry(on=int)  # type: ignore[arg-type]
+    Retry(attempts="3")  # type: ignore[arg-type]
+
+
+async def forks() -> None:
+    assert_type(await fork(spell, [1, 2], limit=1), list[str])
+    assert_type(await fork(measure, ["a"], return_exceptions=True), list[int | Exception])
+    async for each in fork(spell, range(3)):
+        assert_type(each, str)
+    fork(len, ["a"])  # type: ignore[call-overload]
+    fork(spell, 3)  # type: ignore[call-overload]
+    add_branch(spell, 1)
+    add_branch(len, "a")  # type: ignore[arg-type]
+
+
+async def events() -> None:
+    assert_type(await wait(APPROVAL, VETO, timeout=1), bool)
+    assert_type(await wait(NAMES), list[str])
+    assert_type(await wait("anything"), Any)
+    await wait(APPROVAL, timeout="1h")  # type: ignore[call-overload]
+    assert_type(await wait(add_state("more", spell, 1)), str)
+    emit(APPROVAL, True)
+    emit("anything", 1)
+    emit(1)  # type: ignore[arg-type]
+    async with timeout(1):
+        await sleep("1h")  # type: ignore[arg-type]
+    assert_type(current().attempt, int)
+
+
+async def runs(runtime: Runtime, client: Client) -> None:
+    assert_type(await runtime.run(machine, 1), str)
+    assert_type(await client.start(machine, 1), Run[str])
+    assert_type(await (await runtime.get("id", machine)).result(), str)
+    assert_type(await runtime.run(loose, object()), Any)
+    assert_type(await child(machine, 1), str)
+    await runtime.run(machine, "1")  # type: ignore[misc]
+    await child(machine, "1")  # type: ignore[misc]
+
+
+async def kit() -> None:
+    Runtime(machine, loose, clock=VirtualClock(), overrides={spell: lambda number: "", measure: len})
+    assert_type(await crash_test(machine, 1), str | None)
+    await crash_test(machine, "1")  # type: ignore[misc]
