@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Any
 
+import attrs
 import msgspec
 
 from asyncflow.clock import to_datetime
@@ -11,13 +12,16 @@ from asyncflow.core import records as r
 from asyncflow.core.names import show
 
 
-class Origin(msgspec.Struct, frozen=True, gc=False):
+@attrs.define
+class Origin:
     """What the events of one stored batch have in common."""
 
     run_id: str
     time: float
     size_each: int
-    codec: Codec
+    codec: Codec = attrs.field(eq=False)
+    mark: object = attrs.field(eq=False)
+    """That of their reader. An id is not enough to tell whose they are, as a purged run's id can be used again."""
 
 
 class HistoryEvent(msgspec.Struct, frozen=True, gc=False):

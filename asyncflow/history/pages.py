@@ -48,7 +48,7 @@ async def read_events(reader: Reader, codec: Codec, seq: int, stop: int, size: i
     while seq != stop and len(events) < size:
         wanted = min(size - len(events), abs(stop - seq))
         span = await reader.span(seq, step < 0, max(wanted, 100))
-        origin = Origin(reader.run_id, span.time, span.size // len(span.records), codec)
+        origin = Origin(reader.run_id, span.time, span.size // len(span.records), codec, reader.mark)
         available = span.end - seq if step > 0 else seq - span.seq + 1
         count = min(wanted, available, max(room // origin.size_each, 0 if events else 1))
         if not count:
@@ -59,9 +59,29 @@ async def read_events(reader: Reader, codec: Codec, seq: int, stop: int, size: i
     return events
 
 
-def token_for(run: str, seq: int) -> str:
-    """The check sum catches mix-ups. It is no secret, as a token gives nothing that its holder lacks."""
-    return f"{seq}.{hashlib.blake2b(f'{run}:{seq}'.encode(), digest_size=8).hexdigest()}"
+@attrs.frozen
+class Tokens:
+    """The page tokens of one reading of one run.
+
+    Their check sum catches mix-ups. It is no secret, as a token gives nothing that its holder lacks.
+    """
+
+    run_id: str
+    incarnation: object
+
+    def at(self, seq: int) -> str | None:
+        """The token of the page that starts with `seq`. There is none before the first event."""
+        digest = hashlib.blake2b(f"{self.incarnation}:{self.run_id}:{seq}".encode(), digest_size=8)
+        return f"{seq}.{digest.hexdigest()}" if seq else None
+
+    def place(self, token: str | None, head: int) -> int:
+        if token is None:
+            return head
+        digits = token.partition(".")[0] if isinstance(token, str) else ""
+        seq = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
+        if seq <= head and token == self.at(seq):
+            return seq
+        raise ValueError(f"{token!r:.80} is not a page token of run {self.run_id!r}")
 
 
 @attrs.define
@@ -80,17 +100,7 @@ class StoredSource:
         return self.reader.run_id
 
     async def page(self, size: int = 1000, token: str | None = None) -> HistoryPage:
-        seq = self.head if token is None else self._place(token)
+        tokens = Tokens(self.run_id, self.incarnation)
+        seq = tokens.place(token, self.head)
         events = await read_events(self.reader, self.codec, seq, 0, check_page_size(size))
-        rest = seq - len(events)
-        return HistoryPage(events, self._token(rest) if rest else None)
-
-    def _token(self, seq: int) -> str:
-        return token_for(f"{self.incarnation}:{self.run_id}", seq)
-
-    def _place(self, token: str) -> int:
-        digits = token.partition(".")[0] if isinstance(token, str) else ""
-        seq = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
-        if 0 < seq <= self.head and token == self._token(seq):
-            return seq
-        raise ValueError(f"{token!r:.80} is not a page token of run {self.run_id!r}")
+        return HistoryPage(events, tokens.at(seq - len(events)))

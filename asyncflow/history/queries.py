@@ -15,7 +15,10 @@ class Named(Protocol):
 
 
 def name_of(state: Named | str) -> str:
-    return state if isinstance(state, str) else state.name
+    name = getattr(state, "name", state)
+    if not isinstance(name, str):
+        raise TypeError(f"a history query takes a task, a state or a name, not {state!r}")
+    return name
 
 
 class Queries(abc.ABC):
@@ -40,10 +43,12 @@ class Queries(abc.ABC):
     async def attempts(self, state: Named | str) -> int:
         """How many attempts the state has made, counting one in progress."""
 
-    async def _scan(self, question: str, visit: Callable[[Any], bool | None]) -> Any:
+    async def _scan(
+        self, question: str, visit: Callable[[Any], bool | None], pages: AsyncGenerator[HistoryPage, None] | None = None
+    ) -> Any:
         """Visit events, newest first, and give the one for which `visit` is true, or None at the start."""
         oldest = None
-        async with contextlib.aclosing(self._pages()) as pages:
+        async with contextlib.aclosing(pages or self._pages()) as pages:
             async for page in pages:
                 for event in page.events:
                     if visit(event):
@@ -62,7 +67,7 @@ class Queries(abc.ABC):
             if name is None or self._concerns(event, name):
                 found.append(event)
 
-        await self._scan("all_events()", collect)
+        await self._scan("all_events()" if name is None else f"all_events({name!r})", collect)
         return found[::-1]
 
     async def last_event(self, state: Named | str) -> Any:

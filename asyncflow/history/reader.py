@@ -37,6 +37,7 @@ class Span:
 class Reader:
     def __init__(self, read: Read, run_id: str) -> None:
         self.run_id = run_id
+        self.mark = object()
         self._read = read
         self._spans: dict[int, Span] = {}
         self._starts: list[int] = []

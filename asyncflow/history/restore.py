@@ -20,12 +20,12 @@ _HELD_BYTES = 16 << 20
 
 
 def stored_pages(strategy: ReadStrategy, source: StoredSource) -> AsyncGenerator[HistoryPage, None]:
-    run_id = source.run_id
+    mark = source.reader.mark
     return checked_pages(
         strategy,
         source,
         source.head,
-        lambda event: type(event) is HistoryEvent and event.origin.run_id == run_id,
+        lambda event: type(event) is HistoryEvent and event.origin.mark is mark,
     )
 
 

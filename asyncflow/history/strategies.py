@@ -1,9 +1,10 @@
 """Read strategies, the task lists that carry them, and the check that every strategy's pages pass."""
 
+import asyncio
 import contextlib
 import os
 import platform
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
 import attrs
@@ -71,29 +72,40 @@ async def checked_pages(
     name = getattr(strategy, "__name__", None) or repr(strategy)
     blame = f"the read strategy {name} of task list {source.task_list!r}, reading run {source.run_id!r},"
     expected, empty = head, 0
-    async with contextlib.AsyncExitStack() as stack:
-        try:
+    try:
+        async with contextlib.AsyncExitStack() as stack:
             pages = strategy(source)
             if hasattr(pages, "aclose"):
                 stack.push_async_callback(pages.aclose)
             elif hasattr(pages, "close"):
                 stack.callback(pages.close)
+            if not isinstance(pages, AsyncIterable):
+                raise StrategyError(f"{blame} gave a {type(pages).__name__}; it must be an async def that yields pages")
             async for page in pages:
                 if not isinstance(page, HistoryPage):
                     raise StrategyError(f"{blame} yielded a {type(page).__name__} instead of a page")
-                for event in page.events:
+                events = list(page.events)
+                for event in events:
                     if not genuine(event):
                         raise StrategyError(f"{blame} yielded {event!r:.200}, which is not from its source")
                     if event.seq != expected:
                         fault = "a gap or pages out of order" if event.seq < expected else "an overlap"
                         raise StrategyError(f"{blame} gave event {event.seq} where {expected} was next: {fault}")
                     expected -= 1
-                empty = 0 if page.events else empty + 1
+                empty = 0 if events else empty + 1
                 if empty > _MOST_EMPTY_PAGES:
                     raise StrategyError(f"{blame} keeps yielding empty pages")
-                if page.events:
-                    yield page
-        except (StrategyError, StoreError):
+                if events:
+                    yield HistoryPage(events, page.next_token)
+    except (StrategyError, StoreError):
+        raise
+    except (Exception, asyncio.CancelledError) as error:
+        if is_own_cancellation(error):
             raise
-        except Exception as error:
-            raise StrategyError(f"{blame} raised {type(error).__name__}: {error}") from error
+        raise StrategyError(f"{blame} raised {type(error).__name__}: {error}") from error
+
+
+def is_own_cancellation(error: BaseException) -> bool:
+    """Whether the current task was cancelled, rather than something that user code awaited."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and (task is None or task.cancelling() > 0)

@@ -7,9 +7,11 @@ most half to what is written, and resuming reads a few times the live state and 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from asyncflow.core import checkpoint
+from asyncflow.core.state import RunState
 from asyncflow.errors import StoreError
 from asyncflow.history.restore import catch_up, from_checkpoint
 from asyncflow.stores.protocol import FINAL, Checkpoint
@@ -23,6 +25,10 @@ AT_ONCE = 10 * checkpoint.PIECE
 """The most nodes and events to encode in one turn of the loop."""
 
 
+def _is_small(state: RunState) -> bool:
+    return len(state.nodes) + len(state.first) <= AT_ONCE
+
+
 class Checkpoints:
     _seq = _size = _grown = 0
     _weight = 1
@@ -34,45 +40,57 @@ class Checkpoints:
         if last is not None:
             self._seq, self._size = last.seq, sum(map(len, last.pieces))
 
+    async def loaded(self, last: Checkpoint | None, state: RunState, grown: int) -> None:
+        """Call before anything can change `state`. A large run that parks at once has no other time for one."""
+        self.note(last, state.weight, grown)
+        if self._is_due(state) and not _is_small(state):
+            await self._make_slowly(state)
+
+    def _is_due(self, state: RunState) -> bool:
+        worthwhile = state.seq - self._seq >= FEWEST_RECORDS or self._grown >= ENOUGH_BYTES
+        # The last one's size is scaled down if the live state has shrunk since.
+        return worthwhile and self._grown >= 2 * self._size * min(1.0, state.weight / self._weight)
+
     def offer(self, run: Journal, sealed: int, size: int) -> Checkpoint | None:
         """The checkpoint, if any, to go with an append of `size` bytes that ends at `sealed`."""
         self._grown += size
         state = run.state
-        worthwhile = state.seq - self._seq >= FEWEST_RECORDS or self._grown >= ENOUGH_BYTES
-        # The last one's size is scaled down if the live state has shrunk since.
-        if (
-            worthwhile
-            and self._made is None
-            and not self._making
-            and run.status not in FINAL
-            and self._grown >= 2 * self._size * min(1.0, state.weight / self._weight)
-        ):
-            if len(state.nodes) + len(state.first) <= AT_ONCE:
+        if self._is_due(state) and self._made is None and not self._making and run.status not in FINAL:
+            if _is_small(state):
                 self._made = Checkpoint(state.seq, list(checkpoint.pieces(state)))
                 self.note(self._made, state.weight)
             elif not run.fenced:
                 self._making = True
-                run.host.spawn(self._make_aside(run), run.host.context.copy())
+                # The copy is folded from the store, so it waits for the append that is being sealed.
+                run.host.loop.call_soon(run.after, lambda: self._begin_aside(run))
         if self._made is None or self._made.seq > sealed:
             return None
         made, self._made = self._made, None
         return made
 
+    def _begin_aside(self, run: Journal) -> None:
+        run.host.spawn(self._make_aside(run), run.host.context.copy())
+
     async def _make_aside(self, run: Journal) -> None:
         """A large state cannot hold still for the loop's turns, so a copy is folded from the store."""
         try:
             state = await from_checkpoint(await run.host.store.checkpoint(run.id))
-            await catch_up(state, run.host.reader(run.id), run.stored)
-            made = Checkpoint(state.seq, [])
-            for piece in checkpoint.pieces(state):
-                made.pieces.append(piece)
-                await asyncio.sleep(0)
-                if run.fenced:
-                    return
-            self._made = made
-            self.note(made, state.weight)
-            run.flush()
+            if not run.fenced:
+                await catch_up(state, run.host.reader(run.id), run.stored)
+            await self._make_slowly(state, lambda: run.fenced)
+            if not run.fenced:
+                run.flush()
         except StoreError:
             self._grown = 0
         finally:
             self._making = False
+
+    async def _make_slowly(self, state: RunState, is_moot: Callable[[], bool] = lambda: False) -> None:
+        made = Checkpoint(state.seq, [])
+        for piece in checkpoint.pieces(state):
+            made.pieces.append(piece)
+            await asyncio.sleep(0)
+            if is_moot():
+                return
+        self._made = made
+        self.note(made, state.weight)
