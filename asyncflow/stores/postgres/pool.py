@@ -1,0 +1,141 @@
+"""A few connections, made when needed and dropped at the first doubt.
+
+- A call is one statement outside any transaction block, so it works through a transaction pooler.
+- Nothing here waits for the server without a deadline, and closing does not wait for it at all.
+  The driver's own pool does both, to reset or cancel on a connection that it means to keep.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import asyncpg
+
+from asyncflow.errors import StoreError
+from asyncflow.stores.postgres.address import Address
+
+ANSWER_SECONDS = 10.0
+"""How long a call may take. It doubles whenever that was too short, so that a slow call gets through in the end."""
+
+_SESSION = "select pg_backend_pid(), current_setting('default_transaction_isolation')"
+_LOST = (OSError, asyncpg.PostgresConnectionError, asyncpg.OperatorInterventionError, asyncpg.InterfaceError)
+
+
+class Session:
+    """One connection. It is `direct` if no pooler stands between, so that the server remembers things for it."""
+
+    direct = False
+
+    def __init__(self, connection: asyncpg.Connection[Any], address: Address) -> None:
+        self.connection, self._address = connection, address
+        self._prepared: dict[str, asyncpg.prepared_stmt.PreparedStatement[Any]] = {}
+
+    async def set_up(self) -> None:
+        [(pid, isolation)] = await self.connection.fetch(_SESSION)
+        # A pooler makes up the process id that it greets a client with.
+        self.direct = pid == self.connection.get_server_pid()
+        if isolation != "read committed":
+            if not self.direct:
+                raise StoreError(
+                    f"PostgreSQL at {self._address.place} starts transactions as {isolation}, which cannot be changed "
+                    "through a pooler; run ALTER ROLE ... SET default_transaction_isolation = 'read committed'"
+                )
+            await self.connection.execute("set default_transaction_isolation = 'read committed'")
+
+    async def call(self, function: str, *args: object) -> list[Any]:
+        if not self.direct:
+            return await self.connection.fetch(self._address.statement(function, len(args)), *args)
+        if function not in self._prepared:
+            self._prepared[function] = await self.connection.prepare(self._address.statement(function, len(args)))
+        return await self._prepared[function].fetch(*args)
+
+
+class Pool:
+    def __init__(self, address: Address, size: int, greet: Callable[[Session], Awaitable[None]] | None = None) -> None:
+        self._address, self._greet = address, greet
+        self._turns = asyncio.Semaphore(size)
+        self._idle: list[Session] = []
+        self._sessions: set[Session] = set()
+        self._patience: dict[str, float] = {}
+        self._closed = False
+
+    async def call(self, function: str, *args: object, repeatable: bool = False) -> list[Any]:
+        """The rows that a function of the store gives. If `repeatable`, a connection gone stale costs no error."""
+        async with self._turns:
+            while True:
+                session, reused = None, bool(self._idle)
+                patience = self._patience.get(function, ANSWER_SECONDS)
+                try:
+                    session = await self._take()
+                    async with asyncio.timeout(patience):
+                        rows = await session.call(function, *args)
+                except asyncpg.TransactionRollbackError:  # a deadlock, so nothing was done
+                    self._drop(session)
+                    continue
+                except StoreError:
+                    raise
+                except Exception as error:
+                    self._drop(session, *self._idle)
+                    if isinstance(error, TimeoutError) and session is not None:
+                        self._patience[function] = 2 * patience
+                    elif repeatable and reused and isinstance(error, _LOST):
+                        continue
+                    failure = self._address.failure(error)
+                except BaseException:
+                    self._drop(session)
+                    raise
+                else:
+                    self._patience.pop(function, None)
+                    self._idle.append(session)
+                    return rows
+                raise failure
+
+    @contextlib.asynccontextmanager
+    async def borrow(self) -> AsyncIterator[Session]:
+        """For more than one statement. The borrower sets the deadline, and the driver's errors come out as they are."""
+        async with self._turns:
+            session = await self._take()
+            try:
+                yield session
+            except BaseException:
+                self._drop(session)
+                raise
+            self._idle.append(session)
+
+    async def _take(self) -> Session:
+        while self._idle:
+            session = self._idle.pop()
+            if not session.connection.is_closed():
+                return session
+            self._drop(session)
+        self._check_open()
+        async with asyncio.timeout(self._address.connect_seconds):
+            connection = await asyncpg.connect(self._address.dsn, statement_cache_size=0)
+            self._sessions.add(session := Session(connection, self._address))
+            try:
+                self._check_open()
+                await session.set_up()
+                if self._greet is not None:
+                    await self._greet(session)
+            except BaseException:
+                self._drop(session)
+                raise
+        return session
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreError(f"the store at {self._address.place} is closed")
+
+    def _drop(self, *sessions: Session | None) -> None:
+        for session in filter(None, sessions):
+            session.connection.terminate()
+            self._sessions.discard(session)
+        self._idle = [session for session in self._idle if session in self._sessions]
+
+    async def close(self) -> None:
+        self._closed = True
+        self._drop(*self._sessions)
+        await asyncio.sleep(0)  # the loop closes the sockets on its next turn

@@ -1,0 +1,71 @@
+"""Bringing a schema to the current format, without harming one that is not ours."""
+
+from __future__ import annotations
+
+from importlib import resources
+from typing import Any
+
+import asyncpg
+
+from asyncflow.errors import StoreError
+from asyncflow.stores.postgres.address import Address
+
+MIGRATIONS = ["format_1"]
+"""Step n takes a schema from format n to format n + 1. A released step never changes.
+
+The functions are installed afresh after the last step, so a change to one needs a new step, even if it is empty.
+"""
+_FUNCTIONS = ["commit", "claims", "reads", "purge", "settings"]
+
+_OLDEST_SERVER = 13
+_CONTENTS = """select
+    exists(select from pg_class where relnamespace = n.oid) or exists(select from pg_proc where pronamespace = n.oid),
+    exists(select from pg_class where relnamespace = n.oid and relname = 'format')
+        and exists(select from pg_proc where pronamespace = n.oid and proname = 'commit_group')
+    from pg_namespace n where nspname = $1"""
+_LOCK = "select pg_advisory_xact_lock(hashtextextended('asyncflow migration ' || $1, 0))"
+
+
+def _script(name: str) -> str:
+    return (resources.files(__package__) / "sql" / f"{name}.sql").read_text()
+
+
+async def _format(db: asyncpg.Connection[Any], address: Address) -> int | None:
+    """None if there is no such schema, and 0 if it is empty."""
+    where = f"schema {address.schema!r} at {address.place}"
+    for occupied, ours in await db.fetch(_CONTENTS, address.schema):
+        if not occupied:
+            return 0
+        if not ours:
+            raise StoreError(f"{where} is not asyncflow's; give asyncflow a schema of its own with ?schema=name")
+        [(version,)] = await db.fetch(f"select version from {address.quoted_schema}.format")
+        if version > len(MIGRATIONS):
+            raise StoreError(
+                f"{where} has format {version}, and this release reads up to {len(MIGRATIONS)}; upgrade asyncflow"
+            )
+        return int(version)
+    return None
+
+
+async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool) -> None:
+    """If this raises, the connection must be dropped, which rolls back what was begun."""
+    if (server := db.get_server_version().major) < _OLDEST_SERVER:
+        raise StoreError(f"asyncflow needs PostgreSQL {_OLDEST_SERVER} or later, and {address.place} has {server}")
+    if (encoding := db.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
+        raise StoreError(f"the database at {address.place} has the encoding {encoding}; asyncflow needs UTF8")
+    version = await _format(db, address)
+    if version == len(MIGRATIONS):
+        return
+    if not (version or create):
+        raise StoreError(f"there is no asyncflow store in schema {address.schema!r} at {address.place}")
+    # The timeout ends the turn of a worker that freezes here.
+    await db.execute("begin; set local idle_in_transaction_session_timeout = '10s'")
+    await db.fetch(_LOCK, address.schema)
+    if (version := await _format(db, address)) is None:
+        await db.execute(f"create schema {address.quoted_schema}")
+    if steps := MIGRATIONS[version or 0 :]:
+        await db.execute(f"set local search_path = {address.quoted_schema}, pg_temp")
+        for name in (*steps, *_FUNCTIONS):
+            await db.execute(_script(name))
+        await db.execute(f"update format set version = {len(MIGRATIONS)}; select durably()")
+    await db.execute("commit")

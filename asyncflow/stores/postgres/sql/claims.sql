@@ -1,0 +1,176 @@
+-- Leases and changes of ownership. Leases run on the database's clock, and `due` on the workers'.
+-- A poll that finds nothing to do writes nothing.
+
+create or replace function renew(worker text, seconds float8) returns void language plpgsql as $$
+begin
+    perform durably();
+    insert into workers values (worker, seconds * interval '1s', clock_timestamp() + seconds * interval '1s')
+    on conflict (id) do update set expires = clock_timestamp() + workers.lease, suspected = null;
+end $$;
+
+create or replace function leave(worker text) returns void language plpgsql as $$
+begin
+    perform take_turn(worker);
+    delete from workers where id = worker;
+end $$;
+
+-- A lease that ran out while the database was away says nothing about its worker. So a worker is dead only when
+-- the server has been up, and this worker has been in touch (`calm`), for a whole lease, and when it has then
+-- been suspected for longer than a live one takes to renew.
+create or replace function bury_the_dead(worker text, calm float8) returns void language plpgsql as $$
+declare
+    other record;
+    holder text := '';
+begin
+    for other in
+        select * from workers
+        where id <> worker and expires < clock_timestamp()
+            and extract(epoch from lease) < calm and pg_postmaster_start_time() + lease < clock_timestamp()
+            and (suspected is null or suspected + least(lease / 2, '1.25s') < clock_timestamp())
+        for update skip locked
+    loop
+        if other.suspected is null then
+            update workers set suspected = clock_timestamp() where id = other.id;
+        else
+            delete from workers where id = other.id;
+        end if;
+    end loop;
+    loop
+        select owner into holder from runs where owner > holder order by owner limit 1;
+        exit when not found;
+        continue when holder = worker or exists(select from workers where id = holder);
+        update runs set owner = null, epoch = epoch + 1, due = 0, crashes = crashes + (status = 'running')::integer
+        where number = any(array(select number from runs where owner = holder for no key update skip locked));
+    end loop;
+end $$;
+
+-- Blocked runs of these machines, and runs that the worker owns but does not hold. None may be skipped.
+create or replace function free(worker text, unblock text[], holding jsonb) returns void language plpgsql as $$
+declare
+    blocked bigint[] := array(
+        select number from runs
+        where status = 'blocked' and brief(machine) = any(array(select brief(name) from unnest(unblock) name))
+    );
+    strays bigint[] := array(select number from runs where owner = worker and not holding ? id);
+begin
+    perform from runs where number = any(blocked || strays) order by number for no key update;
+    update runs set owner = null, epoch = epoch + 1, due = 0, status = 'running', reason = null
+    where number = any(blocked) and status = 'blocked';
+    update runs set owner = null, epoch = epoch + 1, due = 0 where number = any(strays) and owner = worker;
+end $$;
+
+create or replace function deliver_arrivals() returns void language plpgsql as $$
+declare
+    numbers bigint[] := array(select distinct run from arrivals order by run limit 1000);
+begin
+    if numbers <> '{}' then
+        perform deliver(numbers);
+        delete from arrivals where ctid = any(array(
+            select ctid from arrivals where run = any(numbers) and (select id from runs where number = run) is null
+            for update skip locked
+        ));
+    end if;
+end $$;
+
+-- The reply is small, as the server holds the locks until it has sent it. Bodies come from `fetch_work`.
+create or replace function poll(
+    worker text, now float8, machines text[], limits text[], room integer, unblock boolean, holding text, calm float8,
+    out claimed text, out has_mail boolean, out undelivered boolean, out next_due float8
+) language plpgsql as $$
+declare
+    numbers bigint[] := '{}';
+    earliest float8;
+begin
+    perform durably(), take_turn(worker);
+    if unblock or holding is not null then
+        perform free(worker, case when unblock then machines end, holding::jsonb);
+    end if;
+    perform bury_the_dead(worker, calm), deliver_arrivals();
+    for n in 1 .. cardinality(machines) loop
+        earliest := earliest_claimable(machines[n]);
+        -- A worker that was taken for dead would lose what it claimed, until it has renewed.
+        if earliest <= now and cardinality(numbers) < room and exists(select from workers where id = worker) then
+            with chosen as materialized (
+                select number from runs
+                where brief(machine) = brief(machines[n]) and due <= now
+                    and owner is null and status in ('running', 'waiting', 'failed')
+                order by due, number limit greatest(least(limits[n]::integer, room - cardinality(numbers)), 0)
+                for no key update skip locked
+            ), taken as (
+                update runs set owner = worker, epoch = epoch + 1 where number = any(array(table chosen))
+                returning number, due
+            )
+            select numbers || array_agg(number order by due, number) into numbers from taken;
+            earliest := earliest_claimable(machines[n]);
+        end if;
+        next_due := least(next_due, earliest);
+    end loop;
+    select due into earliest from runs where owner = worker and due is not null order by due limit 1;
+    next_due := least(next_due, earliest);
+    has_mail := coalesce(earliest <= now, false);
+    undelivered := exists(select from arrivals where (select owner from runs where number = run) = worker);
+    if numbers <> '{}' then
+        select json_agg(found order by ordinality) into claimed
+        from unnest(numbers) with ordinality wanted, lateral (select * from runs where number = wanted offset 0) found;
+    end if;
+end $$;
+
+create or replace function earliest_claimable(name text) returns float8 language plpgsql as $$
+begin
+    return (
+        select due from runs
+        where brief(machine) = brief(name) and due is not null
+            and owner is null and status in ('running', 'waiting', 'failed')
+        order by due limit 1
+    );
+end $$;
+
+-- The short histories among those of the claimed runs, with `id` null, and then the worker's mail.
+-- Past either limit comes one more piece of mail, to show that there is more.
+create or replace function fetch_work(worker text, now float8, claimed text[], most integer, bytes integer)
+returns table(id bigint, run text, at float8, body bytea, sender text, seq bigint, count integer)
+language plpgsql stable as $$
+declare
+    mine record;
+begin
+    return query
+        select null::bigint, name, h.time, h.body, null, h.seq, h.count
+        from unnest(claimed) name, run_named(name) r,
+            lateral (select *, max(length(x.body)) over () longest from history x where x.run = r.number) h
+        where longest < 4096 order by name, h.seq;
+    for mine in select r.number, r.id from runs r where r.owner = worker and r.due <= now order by r.due loop
+        run := mine.id;
+        for id, at, body, sender in
+            select m.id, m.at, m.body, m.sender from inbox m
+            where m.run = mine.number and (m.due <= now) is true order by m.at, m.id
+        loop
+            return next;
+            if most <= 0 or bytes < 0 then
+                return;
+            end if;
+            most := most - 1;
+            bytes := bytes - length(body);
+        end loop;
+    end loop;
+end $$;
+
+create or replace function seize(name text, until float8) returns setof runs language plpgsql as $$
+begin
+    perform durably();
+    return query update runs set owner = null, epoch = epoch + 1, crashes = 0, due = until
+        where brief(id) = brief(name) returning *;
+end $$;
+
+-- Wake the listeners if asked to, or if any of these transactions has ended. Gives those that have not.
+create or replace function announce(sender text, regardless boolean, transactions text[]) returns text[]
+language plpgsql as $$
+declare
+    open text[] := array(
+        select id from unnest(transactions) id where not pg_visible_in_snapshot(id::xid8, pg_current_snapshot())
+    );
+begin
+    if regardless or open <> transactions then
+        perform pg_notify(current_schema, sender);
+    end if;
+    return open;
+end $$;

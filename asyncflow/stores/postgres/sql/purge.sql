@@ -1,0 +1,50 @@
+-- Retention.
+
+create or replace function is_needed(child bigint) returns boolean language sql stable as $$
+    select exists(
+        select from watchers where run = child
+            and (select status from runs where number = watcher) not in ('completed', 'cancelled', 'purged')
+    )
+$$;
+
+-- A run loses its id at once and its rows a batch at a time, so nobody reads half a history.
+create or replace function purge(before float8, most integer) returns boolean language plpgsql as $$
+declare
+    doomed bigint[];
+    part record;
+    deleted bigint;
+begin
+    if not pg_try_advisory_xact_lock(hashtextextended('asyncflow purge ' || current_schema, 0)) then
+        return false;
+    end if;
+    doomed := array(select number from runs where status = 'purged');
+    if doomed = '{}' then
+        doomed := array(
+            select number from runs where finished <= before and not is_needed(number)
+            order by finished limit most for update skip locked
+        );
+        if doomed = '{}' then
+            return false;
+        end if;
+        with taken as (
+            update runs set id = null, status = 'purged', finished = null, owner = null
+            where number = any(doomed) and not is_needed(number) returning number
+        )
+        select array_agg(number) into doomed from taken;
+    end if;
+    for part in values
+        ('history', 'run'), ('checkpoints', 'run'), ('inbox', 'run'), ('mail_keys', 'run'),
+        ('watchers', 'run'), ('watchers', 'watcher')
+    loop
+        execute format(
+            'delete from %1$I where ctid = any(array(select ctid from %1$I where %2$I = any($1) limit $2))',
+            part.column1, part.column2
+        ) using doomed, most;
+        get diagnostics deleted = row_count;
+        if deleted = most then
+            return true;
+        end if;
+    end loop;
+    delete from runs where number = any(doomed);
+    return true;
+end $$;

@@ -1,0 +1,72 @@
+-- Reading. Mail that has arrived counts as unread, whether or not it has been delivered.
+
+create or replace function get_runs(names text[]) returns setof runs language plpgsql stable as $$
+begin
+    return query
+        select number, id, machine, status, reason, owner, epoch, seq, checkpoint,
+            least(due, (select min(due) from arrivals where run = number)), created, updated, crashes, finished
+        from unnest(names) name, lateral (select * from runs where brief(id) = brief(name) offset 0) found;
+end $$;
+
+create or replace function watched_by(name text) returns setof runs language plpgsql stable as $$
+begin
+    return query
+        select * from get_runs(array(
+            select (select id from runs where number = run) from watchers
+            where watcher = (select number from run_named(name))
+        )) where status in ('running', 'waiting', 'blocked');
+end $$;
+
+create or replace function scan(of_machine text, with_status text, before bigint, most bigint, unlisted text)
+returns setof runs language plpgsql stable as $$
+begin
+    return query
+        select * from runs
+        where number < coalesce(before, 9223372036854775807) and id is not null
+            and coalesce(machine = of_machine, strpos(machine, unlisted) = 0) and status = coalesce(with_status, status)
+        order by number desc limit most;
+end $$;
+
+create or replace function read_history(name text, first bigint, records bigint, backwards boolean, bytes bigint)
+returns table(seq bigint, count integer, "time" float8, body bytea) language plpgsql stable as $$
+declare
+    wanted bigint := (select number from run_named(name));
+    batches refcursor;
+begin
+    if backwards then
+        open batches no scroll for select h.seq, h.count, h.time, h.body from history h
+            where run = wanted and h.seq <= first order by h.seq desc;
+    else
+        first := (select h.seq from history h where run = wanted and h.seq <= first order by h.seq desc limit 1);
+        open batches no scroll for select h.seq, h.count, h.time, h.body from history h
+            where run = wanted and h.seq >= first order by h.seq;
+    end if;
+    while records > 0 and bytes > 0 loop
+        fetch batches into seq, count, "time", body;
+        exit when not found;
+        return next;
+        records := records - count;
+        bytes := bytes - length(body);
+    end loop;
+    close batches;
+end $$;
+
+create or replace function unread(name text, most bigint)
+returns table(id bigint, run text, at float8, body bytea, sender text) language plpgsql stable as $$
+declare
+    wanted bigint := (select number from run_named(name));
+begin
+    return query
+        (select m.id, name, m.at, m.body, m.sender from inbox m where m.run = wanted order by m.at, m.id limit most)
+        union all
+        select m.id, name, m.at, m.body, m.sender
+        from (select *, row_number() over (partition by key order by a.id) nth from arrivals a where a.run = wanted) m
+        where key is null or nth = 1 and not exists(select from mail_keys k where k.run = wanted and k.key = m.key)
+        order by 3, 1 limit most;
+end $$;
+
+create or replace function read_checkpoint(name text) returns table(seq bigint, body bytea)
+language plpgsql stable as $$
+begin
+    return query select c.seq, c.body from checkpoints c where run = (select number from run_named(name)) order by piece;
+end $$;

@@ -1,0 +1,189 @@
+"""A store in one PostgreSQL schema, shared by any number of machines. Its SQL is in `sql/`, as functions."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from asyncflow.errors import StoreError
+from asyncflow.stores.postgres import schema, wire
+from asyncflow.stores.postgres.address import Address
+from asyncflow.stores.postgres.enlisting import Enlisted
+from asyncflow.stores.postgres.hints import Hints
+from asyncflow.stores.postgres.lease import Lease
+from asyncflow.stores.postgres.pool import Pool
+from asyncflow.stores.protocol import (
+    ENDED,
+    MAIL_LIMIT,
+    READ_BYTES,
+    UNLISTED,
+    Append,
+    Batch,
+    Checkpoint,
+    Create,
+    Mail,
+    Operation,
+    Poll,
+    Row,
+    Status,
+    Transaction,
+    Work,
+)
+
+_READERS = 3
+_SHORT_HISTORY = 32
+_MAIL_BYTES = 8 * READ_BYTES
+_MIGRATING_SECONDS = 60.0
+_LEAVING_SECONDS = 0.5
+
+
+def _concerns_others(op: Operation) -> bool:
+    if isinstance(op, Append):
+        return op.release or op.status in ENDED
+    return not (isinstance(op, Create) and op.owned)
+
+
+class PostgresStore:
+    """Commits and polls have a connection of their own, so they never wait behind reads."""
+
+    _writer: Pool
+    _readers: Pool
+    _hints: Hints
+
+    def __init__(self, url: str, create: bool = True) -> None:
+        self._address, self._create = Address.parse(url), create
+        self._lease: Lease | None = None
+        self._open = False
+        self._last_failure = -math.inf
+        self._versions = itertools.count()
+
+    async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
+        self._worker = secrets.token_hex(8)
+        self._writer, self._readers = Pool(self._address, 1), Pool(self._address, _READERS)
+        self._hints = Hints(self._address, self._worker, hint)
+        self._open = True
+        try:
+            await self._prepare()
+            await self._hints.start()
+            if lease is not None:
+                self._lease = Lease(self._address, self._worker, lease)
+                await self._lease.begin()
+        except BaseException:
+            await self.close()
+            raise
+
+    async def _prepare(self) -> None:
+        try:
+            async with self._writer.borrow() as session, asyncio.timeout(_MIGRATING_SECONDS):
+                return await schema.prepare(session.connection, self._address, self._create)
+        except StoreError:
+            raise
+        except Exception as error:
+            failure = self._address.failure(error)
+        raise failure
+
+    async def close(self) -> None:
+        if not self._open:
+            return
+        lease, self._lease, self._open = self._lease, None, False
+        async with contextlib.AsyncExitStack() as stack:
+            for part in (self._writer, self._readers, self._hints):
+                stack.push_async_callback(part.close)
+            if lease is not None:
+                await lease.end()
+            # If the server cannot be told, the lease runs out instead.
+            with contextlib.suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(_LEAVING_SECONDS):
+                    if lease is not None:
+                        await self._writer.call("leave", self._worker, repeatable=True)
+                        self._hints.send()
+                    await self._hints.flush()
+
+    def within(self, connection: object) -> Transaction:
+        return Enlisted(connection, self._address, self._hints.send_after)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """What keeps this worker from the database may be keeping the others from renewing their leases."""
+        try:
+            yield
+        except StoreError:
+            self._last_failure = time.monotonic()
+            raise
+
+    def renew(self) -> None:
+        if (lease := self._lease) is not None:
+            with self._noting_failure():
+                lease.renew()
+
+    async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
+        [(accepted,)] = await self._writer.call("commit_group", self._worker, now, *wire.pack(operations))
+        if any(map(_concerns_others, operations)):
+            self._hints.send()
+        return wire.verdicts(accepted, operations)
+
+    async def poll(self, poll: Poll) -> Work:
+        with self._noting_failure():
+            [(claimed, has_mail, undelivered, next_due)] = await self._writer.call(
+                "poll",
+                self._worker,
+                poll.now,
+                list(poll.machines),
+                [str(most) for most in poll.machines.values()],
+                poll.room,
+                poll.unblock,
+                None if poll.holding is None else wire.as_json(dict.fromkeys(poll.holding)),
+                time.monotonic() - self._last_failure,
+            )
+        rows = wire.claimed_rows(claimed)
+        histories: dict[str, list[Batch]] = defaultdict(list)
+        mail: list[Mail] = []
+        if has_mail:  # true after any claim, as a claimed run is still due
+            short = [row.id for row in rows if row.seq <= _SHORT_HISTORY]
+            found = await self._writer.call("fetch_work", self._worker, poll.now, short, MAIL_LIMIT, _MAIL_BYTES)
+            for id, run, at, body, sender, seq, count in found:
+                if id is None:
+                    histories[run].append(Batch(seq, count, at, body))
+                else:
+                    mail.append(Mail(id, run, at, body, sender))
+        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) for each in mail[:-1]]) > _MAIL_BYTES:
+            mail.pop()
+        return Work([(row, histories[row.id]) for row in rows], mail, more or undelivered, next_due)
+
+    async def seize(self, id: str, until: float) -> Row | None:
+        return next(iter(wire.rows_of(await self._ask("seize", id, until))), None)
+
+    async def purge(self, before: float, limit: int) -> bool:
+        [(more,)] = await self._ask("purge", before, limit)
+        return bool(more)
+
+    async def version(self) -> int:
+        """Finding out would cost as much as the look that it might spare."""
+        return next(self._versions)
+
+    async def _ask(self, function: str, *args: object) -> list[Any]:
+        return await self._readers.call(function, *args, repeatable=True)
+
+    async def get(self, ids: Collection[str]) -> list[Row]:
+        return wire.rows_of(await self._ask("get_runs", list(ids)))
+
+    async def watched_by(self, id: str) -> list[Row]:
+        return wire.rows_of(await self._ask("watched_by", id))
+
+    async def scan(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
+        return wire.rows_of(await self._ask("scan", machine, status, before, limit, UNLISTED))
+
+    async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
+        return [Batch(*row) for row in await self._ask("read_history", id, seq, limit, reverse, READ_BYTES)]
+
+    async def inbox(self, id: str, limit: int) -> list[Mail]:
+        return [Mail(*row) for row in await self._ask("unread", id, limit)]
+
+    async def checkpoint(self, id: str) -> Checkpoint | None:
+        pieces = await self._ask("read_checkpoint", id)
+        return Checkpoint(pieces[0][0], [body for _, body in pieces]) if pieces else None

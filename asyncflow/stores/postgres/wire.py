@@ -1,0 +1,114 @@
+"""Operations as the store's functions take them, and their answers as the protocol gives them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from asyncflow.stores.protocol import Append, Create, Operation, Row, Send
+
+_ROW_FIELDS = len(Row.__struct_fields__)
+_encode = msgspec.json.Encoder().encode
+_positions = msgspec.json.Decoder(set[int]).decode
+_rows = msgspec.json.Decoder(list[Row], strict=False).decode
+
+
+def as_json(value: object) -> str:
+    return _encode(value).decode()
+
+
+def rows_of(records: Iterable[Any]) -> list[Row]:
+    return [Row(*record[:_ROW_FIELDS]) for record in records]
+
+
+def claimed_rows(document: str | None) -> list[Row]:
+    return _rows(document) if document else []
+
+
+def verdicts(accepted: str, operations: Sequence[Operation]) -> list[bool]:
+    positions = _positions(accepted)
+    return [n in positions for n in range(len(operations))]
+
+
+def pack(operations: Sequence[Operation]) -> tuple[str, bytes]:
+    """One JSON document, and the bodies that it points into."""
+    packer = _Packer()
+    for n, op in enumerate(operations):
+        if isinstance(op, Append):
+            packer.append(n, op)
+        elif isinstance(op, Create):
+            packer.create(n, op)
+        else:
+            packer.send(n, op)
+    return as_json(packer.work), b"".join(packer.bodies)
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self.work: dict[str, list[Any]] = defaultdict(list)
+        self.bodies: list[bytes] = []
+        self._next = 1
+        self._created: dict[str, dict[str, Any]] = {}
+        self._rounds: dict[str, int] = {}
+
+    def _with_body(self, body: bytes, **fields: object) -> dict[str, Any]:
+        fields["start"], fields["size"] = self._next, len(body)
+        self.bodies.append(body)
+        self._next += len(body)
+        return fields
+
+    def create(self, n: int, op: Create) -> None:
+        if op.id not in self._created:
+            self._created[op.id] = self._with_body(
+                op.batch.body,
+                n=n,
+                id=op.id,
+                machine=op.machine,
+                status=op.status,
+                owned=op.owned,
+                epoch=op.epoch,
+                due=op.due,
+                count=op.batch.count,
+                time=op.batch.time,
+            )
+            self.work["creates"].append(self._created[op.id])
+        if op.watcher is not None:
+            self._created[op.id]["watched"] = True
+            self.work["locks"].append(op.id)
+            self.work["watches"].append({"id": op.id, "watcher": op.watcher})
+
+    def append(self, n: int, op: Append) -> None:
+        # One statement can change a row only once, so a run's second append goes in a second round.
+        round = self._rounds[op.id] = self._rounds.get(op.id, -1) + 1
+        work = self.work
+        if round == len(work["appends"]):
+            work["appends"].append([])
+            work["extras"].append([])
+        work["locks"].append(op.id)
+        work["appends"][round].append(
+            {
+                "n": n,
+                "id": op.id,
+                "epoch": op.epoch,
+                "seq": op.seq,
+                "next": op.next_seq,
+                "status": op.status,
+                "reason": op.reason,
+                "release": op.release,
+                "due": op.due,
+                "batches": [self._with_body(b.body, seq=b.seq, count=b.count, time=b.time) for b in op.batches],
+            }
+        )
+        if op.read or op.checkpoint:
+            extra: dict[str, object] = {"id": op.id, "epoch": op.epoch, "seq": op.seq, "read": list(op.read)}
+            if op.checkpoint:
+                extra["checkpoint"] = op.checkpoint.seq
+                extra["pieces"] = [self._with_body(body, piece=n) for n, body in enumerate(op.checkpoint.pieces)]
+            work["extras"][round].append(extra)
+
+    def send(self, n: int, op: Send) -> None:
+        due = op.at if op.delayed else 0.0
+        self.work["sends"].append(
+            self._with_body(op.body, n=n, id=op.id, key=op.key, due=due, at=op.at, unblock=op.unblock)
+        )
