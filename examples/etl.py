@@ -69,7 +69,11 @@ def processes() -> Iterator[Literal["process"]]:
 
 @contextlib.contextmanager
 def dask_cluster() -> Iterator[Executor]:
-    """A cluster on this computer. For one elsewhere, give `Client` its scheduler's address instead."""
+    """A cluster on this computer.
+
+    For one elsewhere, give `Client` its scheduler's address, and import the machine from a module that is
+    installed there too.
+    """
     from distributed import Client, LocalCluster
 
     # Even with no dashboard the scheduler serves HTTP, by default on a fixed port of every interface.

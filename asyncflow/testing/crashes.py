@@ -83,6 +83,7 @@ class _Trial:
         await self._mortal.died.wait()
         await self._first.aclose()
         async with self._second:
+            await asyncio.sleep(0)  # a runtime takes hold of its clock a turn after it opens
             self._recovered.set()
             await self._second.serve()
 

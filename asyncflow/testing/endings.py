@@ -14,7 +14,7 @@ from asyncflow.testing.clock import VirtualClock
 @attrs.frozen(eq=False)
 class Ending:
     words: str
-    """What completes the sentence "the run ...". """
+    """What completes the sentence "the run ..." in a report."""
     ended: bool = True
     result: Any = None
     stored: dict[str, bytes | None] | None = None
@@ -38,7 +38,7 @@ async def ending_of(run: Run[Any], store: Store, clock: VirtualClock) -> Ending:
                 return Ending(f"is blocked: {row.reason}", ended=False)
             if row.status not in ("running", "waiting"):
                 break
-            if clock.time() == before and clock.next_timer() is None:
+            if row.status == "waiting" and clock.time() == before and clock.next_timer() is None:
                 return Ending(f"waits for ever: {(await run.describe()).reason}", ended=False)
     try:
         result = await run.result()
