@@ -1,5 +1,6 @@
 """Where histories are kept."""
 
+import contextlib
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,8 +32,13 @@ def from_url(url: str, create: bool = True) -> Store:
         return _postgres(url, create)
     path = url.removeprefix("sqlite:///")
     if path != url and path not in ("", ":memory:") and not re.search(r"[\x00]|\?\w+=", path):
-        return SqliteStore(Path(path).expanduser().resolve(), create)
-    # Only the scheme of a foreign URL is repeated, as the rest may hold a password.
-    scheme, marker, _ = url.partition("://")
-    shown = url if scheme == "sqlite" or not (marker or "=" in url or "@" in url) else f"{marker and scheme}://..."
-    raise StoreError(f"{shown!r} is not a store URL that asyncflow knows; {_FORMS}")
+        with contextlib.suppress(RuntimeError):  # "~" names an unknown user
+            return SqliteStore(Path(path).expanduser().resolve(), create)
+    raise StoreError(f"{_shown(url)!r} is not a store URL that asyncflow knows; {_FORMS}")
+
+
+def _shown(url: str) -> str:
+    """Only the scheme of what may hold a password."""
+    scheme = match[0] if (match := re.match(r"[\w+.-]+://", url)) else ""
+    harmless = "@" not in url and (scheme == "sqlite://" or not (scheme or "=" in url))
+    return url if harmless else f"{scheme}..."

@@ -60,12 +60,12 @@ class MemoryStore:
     def __init__(self, memory: Memory | None = None) -> None:
         self._memory = memory or Memory()
         self._runs = self._memory.runs
-        self._worker = str(next(self._memory.numbers))
+        self._worker = ""
         self._lease: float | None = None
         self._own_commits = 0
 
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
-        self._lease = lease
+        self._worker, self._lease = str(next(self._memory.numbers)), lease
         self._memory.hints[self._worker] = hint
         self.renew()
 
@@ -81,6 +81,11 @@ class MemoryStore:
     def renew(self) -> None:
         if self._lease is not None:
             self._memory.leases[self._worker] = time.monotonic() + self._lease
+
+    def _stay_known(self) -> None:
+        """A worker that was taken for dead and owns runs again must be found out again if it does not renew."""
+        if self._worker not in self._memory.leases:
+            self.renew()
 
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
         self._memory.commits += 1
@@ -100,6 +105,8 @@ class MemoryStore:
     def _create(self, op: Create, now: float) -> bool:
         if new := op.id not in self._runs:
             number, owner = next(self._memory.numbers), self._worker if op.owned else None
+            if op.owned:
+                self._stay_known()
             row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
             self._runs[op.id] = _Run(row, [op.batch])
             self._set_due(row, op.due)
@@ -189,6 +196,7 @@ class MemoryStore:
             del leases[worker]
 
     async def poll(self, poll: Poll) -> Work:
+        self._stay_known()
         self._reclaim(poll)
         claimed: list[tuple[Row, list[Batch]]] = []
         mine: dict[str, Row] = {}
@@ -255,7 +263,11 @@ class MemoryStore:
         old = (id for id, run in self._runs.items() if run.row.status in FINAL and run.row.updated <= before)
         doomed = list(itertools.islice((id for id in old if not needed(self._runs[id])), limit))
         for id in doomed:
-            del self._runs[id]
+            run = self._runs.pop(id)
+            for watcher in run.watchers & self._runs.keys():
+                self._runs[watcher].watching.discard(id)
+            for watched in run.watching & self._runs.keys():
+                self._runs[watched].watchers.discard(id)
         return len(doomed) == limit
 
     async def version(self) -> int:

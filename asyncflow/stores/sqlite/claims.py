@@ -19,8 +19,9 @@ _EARLIEST = f"""select
     (select min(due) from runs where owner = ?)"""
 _CLAIM = f"""update runs set owner = ?, epoch = epoch + 1 where number in (
     select number from runs where machine = ? and due <= ? and {_CLAIMABLE} order by due limit ?) returning *"""
-_SHORT_HISTORIES = """select run, seq, count, time, body from history
-    where run in (select value from json_each(?)) and length(body) < 4096 order by run, seq"""
+_SHORT_HISTORIES = """select run, seq, count, time, body from history where run in (
+    select value from json_each(?) where (select max(length(body)) from history where run = value) < 4096
+    ) order by run, seq"""
 _MAIL = """select inbox.id, runs.id, at, body, sender from runs cross join inbox indexed by inbox_order on run = number
     where owner = ?1 and runs.due <= ?2 and inbox.due <= ?2 order by runs.due, number, at, inbox.id"""
 

@@ -10,7 +10,7 @@ APPLICATION_ID = int.from_bytes(b"asfl")
 MIGRATIONS = [
     """
     create table runs(
-        number integer primary key,
+        number integer primary key autoincrement,
         id text unique,  -- null while a purged run's history is being deleted
         machine text not null,
         status text not null,
@@ -61,6 +61,8 @@ BUSY_SECONDS = 0.1
 def connect(path: Path) -> sqlite3.Connection:
     if sqlite3.sqlite_version_info < (3, 35):
         raise StoreError(f"asyncflow needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}")
+    if path.is_dir():
+        raise StoreError(f"{path} is a folder; name a file for the store")
     if not path.parent.is_dir():
         raise StoreError(f"cannot open {path}: there is no folder {path.parent}")
     return sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, cached_statements=512)
@@ -77,9 +79,11 @@ def _format(db: sqlite3.Connection, path: Path) -> int:
     return int(version)
 
 
-def prepare(db: sqlite3.Connection, path: Path) -> None:
+def prepare(db: sqlite3.Connection, path: Path, create: bool) -> None:
     """Check whose file it is before writing a byte, then bring it to the current format."""
     version = _format(db, path)
+    if not (version or create):
+        raise StoreError(f"there is no asyncflow store in {path}")
     # SQLite takes a file of one byte for an empty database.
     if not version and path.stat().st_size == 1:
         raise StoreError(f"{path} is not an asyncflow database")

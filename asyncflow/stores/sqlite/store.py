@@ -20,10 +20,12 @@ class SqliteStore:
     def __init__(self, path: Path, create: bool = True) -> None:
         self._path, self._create = path, create
         self._presence: Presence | None = None
+        self._open = False
 
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
-        if not self._create and not (self._path.is_file() and self._path.stat().st_size):
+        if not (self._create or self._path.exists()):
             raise StoreError(f"there is no database at {self._path}")
+        self._open = True
         self._writer = ConnectionThread(self._path, "asyncflow-sqlite-writer")
         self._reader = ConnectionThread(self._path, "asyncflow-sqlite-reader")
         try:
@@ -33,11 +35,14 @@ class SqliteStore:
             raise
 
     def _prepare(self, db: Connection, lease: float | None) -> None:
-        schema.prepare(db, self._path)
+        schema.prepare(db, self._path, self._create)
         if lease is not None:
             self._presence = Presence(self._path, lease)
 
     async def close(self) -> None:
+        if not self._open:
+            return
+        self._open = False
         try:
             await self._reader.close()
             await self._writer.close()

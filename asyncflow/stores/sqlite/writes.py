@@ -63,27 +63,33 @@ def _many(db: Connection, template: tuple[str, str], rows: Sequence[tuple[Any, .
 
 def commit(db: Connection, operations: Sequence[Operation], worker: str | None, now: float) -> list[bool]:
     db.execute("begin immediate")
+    accepted = [True] * len(operations)
     writes = [op for op in operations if not isinstance(op, Send)]
-    refused: set[int] = set()
     if not _write(db, writes, worker, now):
         db.execute("rollback")
         db.execute("begin immediate")
-        for op in writes:
-            db.execute("savepoint one")
-            if not _write(db, [op], worker, now):
-                db.execute("rollback to one")
-                refused.add(id(op))
-            db.execute("release one")
+        for n, op in enumerate(operations):
+            if not isinstance(op, Send):
+                db.execute("savepoint one")
+                if not _write(db, [op], worker, now):
+                    db.execute("rollback to one")
+                    accepted[n] = False
+                db.execute("release one")
     _many(db, _WATCH, [(op.id, op.watcher) for op in writes if isinstance(op, Create) and op.watcher])
-    if len(writes) < len(operations):
-        refused.update(id(op) for op in operations if isinstance(op, Send) and not _send(db, op))
+    ended = [op.id for n, op in enumerate(operations) if isinstance(op, Append) and op.status in ENDED and accepted[n]]
+    if ended and (told := db.execute(_WATCHERS, [json.dumps(ended)]).fetchall()):
+        _many(db, _POST, [(watcher, 0.0, now, run, b"") for watcher, run in told])
+        _many(db, _STIR, [(watcher, 0.0) for watcher, _ in told])
+    for n, op in enumerate(operations):
+        if isinstance(op, Send):
+            accepted[n] = _send(db, op)
     db.execute("commit")
-    return [id(op) not in refused for op in operations]
+    return accepted
 
 
 def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, now: float) -> bool:
     """False, with part of the work done, if any is refused."""
-    creates, history, ended, checkpoints = [], [], [], []
+    creates, history, checkpoints = [], [], []
     read: list[int] = []
     advances: list[tuple[Any, ...]] = []
     updates: list[tuple[Any, ...]] = []
@@ -105,8 +111,6 @@ def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, n
             history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
         if op.read:
             read += op.read
-        if op.status in ENDED:
-            ended.append(op.id)
         if op.checkpoint:
             checkpoints.append((op.id, op.checkpoint))
     if read:
@@ -124,9 +128,6 @@ def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, n
         pieces = [(run, n, checkpoint.seq, piece) for n, piece in enumerate(checkpoint.pieces)]
         db.executemany(f"insert into checkpoints values({_NUMBER},?,?,?)", pieces)
         db.execute("update runs set checkpoint = ? where id = ?", [checkpoint.seq, run])
-    if ended and (told := db.execute(_WATCHERS, [json.dumps(ended)]).fetchall()):
-        _many(db, _POST, [(watcher, 0.0, now, run, b"") for watcher, run in told])
-        _many(db, _STIR, [(watcher, 0.0) for watcher, _ in told])
     return True
 
 

@@ -110,8 +110,8 @@ begin
     has_mail := coalesce(earliest <= now, false);
     undelivered := exists(select from arrivals where (select owner from runs where number = run) = worker);
     if numbers <> '{}' then
-        select json_agg(found order by ordinality) into claimed
-        from unnest(numbers) with ordinality wanted, lateral (select * from runs where number = wanted offset 0) found;
+        select json_agg(run order by n) into claimed
+        from unnest(numbers) with ordinality u(wanted, n), lateral (select * from runs where number = wanted offset 0) run;
     end if;
 end $$;
 

@@ -5,7 +5,7 @@ begin
     return query
         select number, id, machine, status, reason, owner, epoch, seq, checkpoint,
             least(due, (select min(due) from arrivals where run = number)), created, updated, crashes, finished
-        from unnest(names) name, lateral (select * from runs where brief(id) = brief(name) offset 0) found;
+        from unnest(names) name, lateral (select * from runs where brief(id) = brief(name) offset 0) named;
 end $$;
 
 create or replace function watched_by(name text) returns setof runs language plpgsql stable as $$
