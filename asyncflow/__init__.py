@@ -25,6 +25,7 @@ from asyncflow.errors import (
 from asyncflow.history.events import HistoryEvent
 from asyncflow.history.pages import HistoryPage, HistorySource
 from asyncflow.history.strategies import ReadAllEvents, ReadFirstPage, TaskList
+from asyncflow.logs import LogContext
 from asyncflow.machine.event import Event
 from asyncflow.machine.fork import Fork, fork
 from asyncflow.machine.functions import (
@@ -35,6 +36,8 @@ from asyncflow.machine.functions import (
     current,
     emit,
     patched,
+    progress,
+    resource,
     sleep,
     timeout,
     wait,
@@ -52,6 +55,7 @@ from asyncflow.reactors import (
 )
 from asyncflow.retry import Retry
 from asyncflow.runtime.runtime import Runtime
+from asyncflow.runtime.schedules import Schedule
 
 __all__ = [
     "AsyncflowError",
@@ -67,6 +71,7 @@ __all__ = [
     "HistorySource",
     "IncompleteHistory",
     "LazyReactor",
+    "LogContext",
     "Machine",
     "PoolError",
     "Reactor",
@@ -83,6 +88,7 @@ __all__ = [
     "RunInfo",
     "RunNotFound",
     "Runtime",
+    "Schedule",
     "SimpleReactor",
     "SimpleStream",
     "Skip",
@@ -103,6 +109,8 @@ __all__ = [
     "emit",
     "fork",
     "patched",
+    "progress",
+    "resource",
     "sleep",
     "timeout",
     "wait",

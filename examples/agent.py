@@ -85,7 +85,7 @@ async def converse(messages: list[Message], turn: int = 1) -> str:
     # A tool's failure is news for the model, not the end of the run.
     results = await fork(use_tool, reply.calls, return_exceptions=True)
     messages += [reply, *(Message("tool", str(result)) for result in results)]
-    return again(messages, turn + 1)  # type: ignore[no-any-return, unused-ignore]
+    return again(messages, turn + 1)
 
 
 async def main() -> None:

@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib.util
+import inspect
 import logging
 import os
 
@@ -19,6 +21,22 @@ def pytest_asyncio_loop_factories(config, item):
     return factories
 
 
+def pytest_collection_modifyitems(items):
+    """An async test that hangs fails by itself. The signal of pytest-timeout cannot break into uvloop."""
+
+    def bounded(test):
+        @functools.wraps(test)
+        async def run(*args, **kwargs):
+            async with asyncio.timeout(float(os.environ.get("ASYNCFLOW_TEST_SECONDS", 120))):
+                await test(*args, **kwargs)
+
+        return run
+
+    for item in items:
+        if inspect.iscoroutinefunction(getattr(item, "obj", None)):
+            item.obj = bounded(item.obj)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     from tests.support import postgres
@@ -29,7 +47,7 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def store(request, tmp_path):
     """Call it for each runtime or client. All of them share one database."""
     if request.param == "memory":

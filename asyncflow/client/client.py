@@ -11,6 +11,7 @@ from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection, fresh_id
 from asyncflow.client.description import RunInfo
 from asyncflow.client.run import Run
+from asyncflow.client.telemetry import Telemetry
 from asyncflow.clock import Clock, Duration, moment
 from asyncflow.codec import Codec
 from asyncflow.core.names import check_name
@@ -40,12 +41,13 @@ class Client:
         *,
         converter: cattrs.Converter | None = None,
         clock: Clock | None = None,
+        telemetry: Telemetry | None = None,
     ) -> None:
         if not isinstance(store, str) and not hasattr(store, "commit"):
             raise TypeError(f"store must be a URL such as {DEFAULT_STORE!r}, not {store!r}")
         self._store = from_url(store) if isinstance(store, str) else store
         self._catalogue = Catalogue(Codec(converter))
-        self._clock = clock or Clock()
+        self._clock, self._telemetry = clock or Clock(), telemetry
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._closed = False
@@ -68,7 +70,7 @@ class Client:
             raise UsageError("this client is closed")
         async with self._connecting:
             if self._connection is None:
-                connection = Connection(self._store, self._catalogue.codec, self._clock)
+                connection = Connection(self._store, self._catalogue.codec, self._clock, self._telemetry)
                 await connection.open()
                 self._connection = connection
             return self._connection

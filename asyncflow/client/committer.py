@@ -9,16 +9,14 @@
 import asyncio
 import contextvars
 import itertools
-import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar, TypeVarTuple
 
 from asyncflow.clock import Clock
 from asyncflow.errors import StoreError
+from asyncflow.logs import log
 from asyncflow.stores.protocol import Append, Operation, Store
-
-log = logging.getLogger("asyncflow")
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -88,6 +86,14 @@ class Committer:
             self._has_room.clear()
             await self._has_room.wait()
 
+    async def drained(self) -> None:
+        """Wait for the commit that holds what is pending now."""
+        target = self.commits + 2
+        while self.busy and self.commits < target:
+            await asyncio.sleep(0)
+            async with self.lock:
+                pass
+
     def forget(self, source: Source, unsealed: int) -> None:
         self._sources.pop(source, None)
         self._free(unsealed)
@@ -105,6 +111,9 @@ class Committer:
         """Whether the store accepted it. If so `then` is called, even if this caller has been cancelled."""
         if self.queued > QUEUE_BYTES:
             await self.room()
+        return await self.enqueue(operation, size, then)
+
+    def enqueue(self, operation: Operation, size: int, then: Callable[[], None] | None) -> asyncio.Future[bool]:
         if self._closed:
             raise StoreError("the store is closed")
         future: asyncio.Future[bool] = self._loop.create_future()
@@ -112,7 +121,7 @@ class Committer:
         self.queued += size
         if self._task is None:
             self._begin()
-        return await future
+        return future
 
     def _begin(self) -> None:
         if not self._closed:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncflow.client.committer import Committer
+from asyncflow.client.telemetry import Telemetry
 from asyncflow.client.watch import Watch
 from asyncflow.clock import Clock
 from asyncflow.codec import Codec
@@ -27,7 +28,8 @@ def fresh_id() -> str:
 
 
 class Connection:
-    def __init__(self, store: Store, codec: Codec, clock: Clock) -> None:
+    def __init__(self, store: Store, codec: Codec, clock: Clock, telemetry: Telemetry | None) -> None:
+        self.telemetry = telemetry
         self.store, self.codec, self.clock = store, codec, clock
         self.committer = Committer(store, clock)
         self.watch = Watch(store)
@@ -88,8 +90,10 @@ class Connection:
         assert isinstance(closed, r.Closed)
         return closed
 
-    async def start(self, id: str, started: r.Started, plan: Plan | None, within: Transaction | None = None) -> None:
-        """Create the run, or make sure that the one under its id is the same."""
+    async def start(self, id: str, started: r.Started, plan: Plan | None, within: Transaction | None = None) -> bool:
+        """Create the run and give True, or make sure that the one under its id is the same."""
+        if self.telemetry is not None:
+            started.trace = self.telemetry.carrier()
         store = within or self.store
         while not await self._create(id, started, within):
             if not await store.get([id]):
@@ -102,7 +106,8 @@ class Connection:
             either_loose = not (first.checked and started.checked) or plan is None or plan.types[INPUT] is Any
             if not (typed or (either_loose and self.codec.same(first.input, started.input))):
                 raise RunConflict(f"run {id!r} of machine {first.machine!r} was started with another input")
-            return
+            return False
+        return True
 
     async def _create(self, id: str, started: r.Started, within: Transaction | None) -> bool:
         claim = self.claim(started.machine) if started.at is None and within is None else None

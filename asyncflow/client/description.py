@@ -12,7 +12,7 @@ from asyncflow.core.barrier import count
 from asyncflow.core.names import show
 from asyncflow.core.state import BRANCH, CHILD, FAILED, JOIN, OPEN, PENDING, WAIT, Node, RunState
 from asyncflow.machine.plan import Plan
-from asyncflow.stores.protocol import FINAL, Mail, Row, Status
+from asyncflow.stores.protocol import FINAL, UNLISTED, Mail, Row, Status
 
 MOST_STATES = 100
 _MOST_BRANCHES = 5
@@ -77,6 +77,9 @@ def _waits_for(state: RunState, node: Node, now: float) -> str | None:
             return f"a timer due at {_at(node.due or 0)}"
         return f"the event {_listed(list(node.needs), ' or ')}" + (f" until {_at(node.due)}" if node.due else "")
     if node.kind == CHILD:
+        _, is_task, task_list = node.task.partition(UNLISTED)
+        if is_task:
+            return f"a worker on the task list {task_list!r} (run {state.child_id(node)!r})"
         return f"the child run {state.child_id(node)!r} of {node.task!r}"
     if barrier := node.barrier:
         source = "" if barrier.exhausted else ", with more to read"

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import datetime
 from typing import Any, Generic, TypeVar, cast
 
@@ -13,9 +13,10 @@ from asyncflow.clock import Duration, moment
 from asyncflow.codec import Codec
 from asyncflow.core import records as r
 from asyncflow.core.names import INPUT, check_name
+from asyncflow.core.state import RunState
 from asyncflow.errors import EncodingError, RunCancelled, RunFailed, RunFinished
 from asyncflow.history.feed import HistoryFeed
-from asyncflow.history.reader import Reader
+from asyncflow.history.reader import DamagedHistory, Reader
 from asyncflow.machine.event import Event
 from asyncflow.machine.plan import Plan
 from asyncflow.machine.task import Need, as_event
@@ -43,15 +44,16 @@ class Run(Generic[Out]):
         """Wait for the end. Raises `RunFailed` or `RunCancelled`. Cancelling this leaves the run alone."""
         connection = await self._connect()
         closed = None
-        async with connection.clock.skipping():
-            while closed is None:
-                ending = connection.watch.add(self.id)
-                try:
-                    if not connection.holds(self.id):
-                        closed = await connection.ending(await connection.row(self.id))
-                    closed = closed or await ending
-                finally:
-                    connection.watch.remove(self.id, ending)
+        while closed is None:
+            ending = connection.watch.add(self.id)
+            try:
+                if not connection.holds(self.id):
+                    closed = await connection.ending(await connection.row(self.id))
+                if closed is None:
+                    async with connection.clock.skipping():
+                        closed = await ending
+            finally:
+                connection.watch.remove(self.id, ending)
         if closed.failure is not None:
             failure = closed.failure.as_error()
             if failure.traceback:
@@ -128,7 +130,13 @@ class Run(Generic[Out]):
         row = await self._row()
         unread = await connection.store.inbox(self.id, MOST_STATES)
         hosted = connection.hosted(row.machine)
-        return describe(row, await connection.state(row), unread, hosted, connection.clock.time())
+        try:
+            state = await connection.state(row)
+        except DamagedHistory:
+            if row.status != "blocked":
+                raise
+            state = RunState()  # the reason says what is wrong with it
+        return describe(row, state, unread, hosted, connection.clock.time())
 
     async def until_waiting(self) -> None:
         """Return once nothing in the run or its children is running: it waits, is blocked, or has ended."""
@@ -137,6 +145,15 @@ class Run(Generic[Out]):
         while not await _at_rest(connection, await connection.row(self.id), set()):
             await asyncio.sleep(pause)
             pause = min(pause * 1.3 + 0.0005, 0.05)
+
+    async def progress(self, after: int | None = None) -> AsyncIterator[Any]:
+        """What the run's states report, as plain data, until it ends. `after` leaves out that many."""
+        if after is not None and (type(after) is not int or after < 0):
+            raise ValueError(f"after must be the number of values already seen, not {after!r}")
+        seen = 0
+        async for event in self.history(follow=True):
+            if type(event.record) is r.Reported and (seen := seen + 1) > (after or 0):
+                yield event.value
 
     def history(
         self, page_size: int = 1000, reverse: bool = False, after: int | None = None, follow: bool = False

@@ -41,7 +41,7 @@ def apply(state: RunState, record: r.Record) -> None:
 
 def _started(state: RunState, record: r.Started) -> None:
     state.machine, state.nonce, state.start_at = record.machine, record.nonce, record.at
-    state.parent = record.parent
+    state.parent, state.trace = record.parent, record.trace
     events.raise_event(state, INPUT, Occurrence(state.seq, record.input, checked=record.checked))
 
 
@@ -55,6 +55,12 @@ def _declared(state: RunState, record: r.Declared) -> None:
         state.result = tuple([name for name, _ in record.states if name not in needed])
     else:
         state.result, state.result_named = (record.result,), True
+
+
+def _assigned(state: RunState, record: r.Assigned) -> None:
+    state.declared, state.origin, state.exported, state.result = True, record.origin, r.Growth(), (record.task,)
+    _add_state(state, r.AddState(record.task, record.task, record.args, (), record.task), "")
+    state.nodes[record.task].keywords = record.keywords
 
 
 def _add_state(state: RunState, added: r.AddState, creator: str) -> None:
@@ -172,6 +178,10 @@ def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
     branches, node.held = node.held or [], None
     if growth is not None:
         branches += growth.branches
+    if growth is not None and state.exported is not None:
+        state.exported.states += growth.states
+        state.exported.emits += growth.emits
+    elif growth is not None:
         source = root_of(node.path)
         for added in growth.states:
             assert added.name not in state.nodes, f"{added.name!r} is added twice"
@@ -179,6 +189,9 @@ def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
         for name, value in growth.emits:
             events.raise_event(state, name, Occurrence(state.seq, value, source))
     if not branches:
+        return
+    if state.exported is not None and not node.parent:
+        state.exported.branches += branches
         return
     parent = state.nodes[node.parent]
     if node.kind == BRANCH and parent.barrier is not None:
@@ -307,8 +320,8 @@ def _patched(state: RunState, record: r.Patched) -> None:
     node.patches = {**(node.patches or {}), record.name: record.applied}
 
 
-def _closed(state: RunState, record: r.Closed) -> None:
-    """It restates what the other records imply, so that a reader needs only the last one."""
+def _for_readers(state: RunState, record: r.Closed | r.Reported) -> None:
+    """Progress changes nothing, and the closing record only restates what the others imply."""
 
 
 _RULES: dict[type, Callable[[RunState, Any], None]] = {
@@ -337,5 +350,7 @@ _RULES: dict[type, Callable[[RunState, Any], None]] = {
     r.Patched: _patched,
     r.Retried: repair.retry,
     r.Rewound: repair.rewind,
-    r.Closed: _closed,
+    r.Closed: _for_readers,
+    r.Reported: _for_readers,
+    r.Assigned: _assigned,
 }

@@ -75,6 +75,7 @@ class Started(Stored, tag="started"):
     nonce: str
     at: float | None = None
     parent: str | None = None
+    trace: dict[str, str] | None = None
 
 
 class Declared(Stored, tag="declared"):
@@ -82,6 +83,24 @@ class Declared(Stored, tag="declared"):
 
     states: tuple[tuple[str, tuple[str, ...]], ...]
     result: str | None
+
+
+class Origin(Stored):
+    """The state of another run that this run does the work of."""
+
+    run_id: str
+    state: str
+    key: str
+    in_branch: bool
+
+
+class Assigned(Stored, tag="assigned"):
+    """In place of a graph, for a run that executes one task on a task list."""
+
+    task: str
+    args: Args
+    keywords: tuple[str, ...]
+    origin: Origin
 
 
 class Called(Stored, tag="called"):
@@ -139,6 +158,7 @@ class Returned(Stored, tag="returned"):
     path: str
     outputs: dict[str, Occurrence]
     single: bool
+    growth: Growth | None = None
 
 
 class Retrying(Stored, tag="retrying"):
@@ -229,6 +249,11 @@ class Patched(Stored, tag="patched"):
     applied: bool
 
 
+class Reported(Stored, tag="progress"):
+    path: str
+    value: bytes
+
+
 class Retried(Stored, tag="retried"):
     events: dict[str, bytes] = {}
 
@@ -243,6 +268,8 @@ class Closed(Stored, tag="closed"):
     single: bool = True
     failure: Failure | None = None
     repairs: int = 0
+    growth: Growth | None = None
+    """What an assigned run hands back to its origin."""
 
 
 Opening = Called | Forked | Waiting | Spawned
@@ -250,6 +277,8 @@ Opening = Called | Forked | Waiting | Spawned
 Record = (
     Started
     | Declared
+    | Assigned
+    | Reported
     | Opening
     | Pulled
     | Done

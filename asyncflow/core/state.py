@@ -10,7 +10,7 @@ from typing import Final
 import msgspec
 
 from asyncflow.core.barrier import Barrier
-from asyncflow.core.records import AddBranch, Args, Failure, Occurrence, Stored
+from asyncflow.core.records import AddBranch, Args, Failure, Growth, Occurrence, Origin, Stored
 
 # Kinds of node.
 STATE: Final = 0
@@ -98,6 +98,10 @@ class RunState(msgspec.Struct):
     nonce: str = ""
     start_at: float | None = None
     parent: str | None = None
+    trace: dict[str, str] | None = None
+    origin: Origin | None = None
+    exported: Growth | None = None
+    """Growth that belongs to the origin."""
     declared: bool = False
     result: tuple[str, ...] = ()
     result_named: bool = False

@@ -19,4 +19,4 @@ def verdict(state: RunState) -> Closed | None:
         name = state.result[0]
         failure = Failure("NoResult", f"every state has ended, but the result event {name!r} never fired", "", name)
         return Closed("failed", failure=failure, repairs=state.repairs)
-    return Closed("completed", outputs, len(state.result) == 1)
+    return Closed("completed", outputs, len(state.result) == 1, growth=state.exported)

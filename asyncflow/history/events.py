@@ -48,7 +48,7 @@ class HistoryEvent(msgspec.Struct, frozen=True, gc=False):
     def value(self) -> Any:
         """Plain data: the input for `started`, the result for `done`, and otherwise a dict of details."""
         record, codec = self.record, self.origin.codec
-        if isinstance(record, r.Done):
+        if isinstance(record, r.Done | r.Reported):
             return codec.plain(record.value)
         if isinstance(record, r.Started):
             return codec.plain(record.input)

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from asyncflow.core.names import check_name
 
-T = TypeVar("T", covariant=True)
+T = TypeVar("T")
 
 
 class Event(Generic[T]):

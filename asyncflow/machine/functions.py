@@ -6,10 +6,10 @@ not when it is first awaited.
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
-from typing import Any, TypeVar, overload
+from typing import Any, Never, TypeVar, cast, overload
 
 import attrs
 
@@ -80,6 +80,16 @@ async def patched(name: str) -> bool:
     return context("patched").patched(check_name(name, "a patch's name"))
 
 
+def progress(value: object) -> None:
+    """Report a value to the readers of `run.progress()`, at once."""
+    context("progress").progress(value)
+
+
+def resource(kind: Callable[..., T]) -> T:
+    """What `Runtime(resources=...)` holds under this type."""
+    return cast(T, context("resource").resource(kind))
+
+
 def add_branch(task: Task[..., Any], item: Any, *shared: Any) -> None:
     """Add `task(item, *shared)` to the nearest enclosing join, if the enclosing branch succeeds."""
     context("add_branch").add_branch(task, (item, *shared))
@@ -99,7 +109,7 @@ def add_state(
     return Event(raised, task.hints.get("return", Any))
 
 
-def emit(event: Event[Any] | str, value: Any = None) -> None:
+def emit(event: Event[T] | str, value: T | None = None) -> None:
     """Raise an event, if the caller succeeds."""
     context("emit").emit(as_event(event), value)
 
@@ -110,8 +120,8 @@ class Again:
     after: Duration | datetime | None
 
 
-def again(*args: Any, after: Duration | datetime | None = None) -> Any:
+def again(*args: Any, after: Duration | datetime | None = None) -> Never:
     """Return this to commit the state's growth, forget its calls, and run it with new arguments."""
     if after is not None:
         moment(after, 0.0, "after")
-    return Again(args, after)
+    return Again(args, after)  # type: ignore[misc]  # Never fits every return annotation

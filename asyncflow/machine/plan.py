@@ -109,7 +109,8 @@ class Plan:
     def missing(self, state: RunState) -> str | None:
         """What the run still needs that today's code lacks."""
         for node in state.nodes.values():
-            if node.status in (PENDING, OPEN) and node.runs_a_task and self.find(node.task) is None:
+            unfinished = node.status == OPEN or (node.status == PENDING and not state.cancelled)
+            if unfinished and node.runs_a_task and self.find(node.task) is None:
                 return f"the code here lacks the task {node.task!r} of machine {self.name!r}, which the run needs"
         return None
 

@@ -18,6 +18,8 @@ class Signature:
         self.name = name
         """What the task is called in the histories of the machine that uses it."""
         self.override(task.fn)
+        self.retry, self.timeout, self.task_list = task.retry, task.timeout, task.task_list
+        self.gated = bool(task.limit or task.rate)
         self._inspected = inspect.signature(task.fn)
         self._forms: dict[str, Form] = {}
         self.positional: list[str] = []

@@ -29,6 +29,10 @@ class TaskOptions(TypedDict, total=False):
     timeout: Duration | None
     raises: ExceptionTypes
     pool: str | None
+    task_list: str | None
+    limit: int | None
+    rate: float | None
+    per: Callable[..., object] | None
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
@@ -64,8 +68,20 @@ class Task(Generic[P, R]):
             self.raises = exception_types(options.get("raises", ()), "raises")
             pool = options.get("pool")
             self.pool = None if pool is None else check_name(pool, "pool")
+            task_list = options.get("task_list")
+            self.task_list = None if task_list is None else check_name(task_list, "task_list")
+            self.limit, self.rate, self.per = options.get("limit"), options.get("rate"), options.get("per")
+            self._check_limits()
         except (TypeError, ValueError) as error:
             raise DefinitionError(f"task {name!r} of machine {machine.name!r}: {error}") from None
+
+    def _check_limits(self) -> None:
+        if self.limit is not None and (type(self.limit) is not int or self.limit < 1):
+            raise ValueError(f"limit must be a whole number of at least 1, not {self.limit!r}")
+        if self.rate is not None and not (type(self.rate) in (int, float) and self.rate > 0):
+            raise ValueError(f"rate must be a number of starts a second, above zero, not {self.rate!r}")
+        if self.per is not None and not (callable(self.per) and (self.limit or self.rate)):
+            raise TypeError("per must be a function of the task's arguments, and needs a limit or a rate")
 
     def __repr__(self) -> str:
         return f"<task {self.name!r} of machine {self.machine.name!r}>"

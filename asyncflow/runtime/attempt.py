@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from asyncflow.client.committer import QUEUE_BYTES
+from asyncflow.client.telemetry import Outcome
 from asyncflow.core import records as r
 from asyncflow.core.state import BRANCH, STATE, Node
 from asyncflow.errors import Skip, UsageError
@@ -21,6 +22,8 @@ from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.signature import Signature
 from asyncflow.reactors.engine import Slot
 from asyncflow.runtime import arguments, outcomes
+from asyncflow.runtime.idleness import awaited_by
+from asyncflow.runtime.limits import Gate
 from asyncflow.runtime.offloop import call_in
 from asyncflow.runtime.scope import Scope
 
@@ -42,7 +45,8 @@ class Attempt(Scope):
     """The task's name, where the path does not give it."""
     shared: r.Args = ()
     timed_out = False
-    _entered = _began = _napping = _holding = _checking = False
+    _entered = _began = _napping = _queueing = _holding = _checking = False
+    _gate: Gate | None = None
     _awaiting = 0
     _pool_slot: Slot | None = None
     _timer: asyncio.TimerHandle | None = None
@@ -50,6 +54,8 @@ class Attempt(Scope):
     _time_left: float | None = None
 
     def __init__(self, run: Resident, node: Node, parent: Scope | None, signature: Signature, ended: Ended) -> None:
+        if signature.task_list is not None and signature.task_list != run.task_list.name:
+            signature = run.host.stand_in(signature)
         self.run, self.node, self.parent, self.signature, self._ended = run, node, parent, signature, ended
         self.depth = parent.depth + 1 if parent else 0
 
@@ -61,27 +67,33 @@ class Attempt(Scope):
         run, node, signature = self.run, self.node, self.signature
         host = run.host
         self._entered = True
-        value = error = None
+        value = error = observed = None
         try:
             if node.failures or node.round or node.cancelled or host.committer.queued > QUEUE_BYTES:
                 await self._prepare()
-            if host.slots.free and signature.on_loop:
+            if signature.gated:
+                await self._pass_gate()
+            if host.slots.free and signature.on_loop and not signature.gated:
                 host.slots.free -= 1
                 self._holding = True
             else:
                 await self.take_slots()
                 if self._should_stand_down():
                     self._release()
+                    self._leave_gate()
                     return self._finish(None)
             CONTEXT.set(self)
             self._began = True
+            if host.telemetry is not None:
+                carrier = None if self.parent else run.state.trace or {}
+                observed = host.telemetry.attempt_began(run.plan.name, signature.name, self, carrier)
             if node.cancelled:
                 self.on_cancel()
             args, kwargs = self._arguments()
             if node.kind == STATE and not node.children:
                 await self._check_when()
-            if signature.task.timeout is not None:
-                self._time_left = signature.task.timeout
+            if signature.timeout is not None:
+                self._time_left = signature.timeout
                 self._start_timer()
             if self._pool_slot is None or (signature.is_async and self._pool_slot.on_loop):
                 value = await signature.fn(*args, **kwargs)
@@ -96,6 +108,8 @@ class Attempt(Scope):
         try:
             if error is not None:
                 run.is_doomed()
+            if observed is not None:
+                observed(self._outcome(error), error)
             if self.calls is not None and (forgotten := await self.calls.drain()) and error is None:
                 error = _Refused(UsageError(f"the call {forgotten!r} was never awaited"))
             if run.fenced:
@@ -110,6 +124,43 @@ class Attempt(Scope):
             run.broke(fault)
         finally:
             error = None  # it refers to this frame
+            if self._gate is not None:
+                self._leave_gate()
+
+    def _outcome(self, error: BaseException | None) -> Outcome:
+        if self.run.fenced:
+            return "suspended"
+        if isinstance(error, asyncio.CancelledError) and self.node.cancelled:
+            return "cancelled"
+        return "done" if error is None else "skipped" if isinstance(error, Skip) else "failed"
+
+    async def _pass_gate(self) -> None:
+        """A run stays in memory while it queues for a limit or counts against one."""
+        run, task, key = self.run, self.signature.task, b""
+        if task.per is not None:
+            args, kwargs = self._arguments()
+            key = run.host.codec.loose(task.per(*args, **kwargs))
+        gate = run.host.gates.of(task, key, task.limit, task.rate)
+        run.pins += 1
+        self._queueing = True
+        run.check_idle_soon()
+        try:
+            await gate.enter()
+            self._gate = gate
+        finally:
+            self._queueing = False
+            run.pins -= self._gate is None
+            if run.idle:
+                run.rouse()
+                run.flush()
+        if task.limit is None:
+            self._leave_gate()
+
+    def _leave_gate(self) -> None:
+        if self._gate is not None:
+            self._gate.leave()
+            self._gate = None
+            self.run.pins -= 1
 
     async def _prepare(self) -> None:
         run, node = self.run, self.node
@@ -135,7 +186,7 @@ class Attempt(Scope):
         run, node, signature = self.run, self.node, self.signature
         if node.looped is not None:
             return arguments.stored(run, node, signature, node.looped), {}
-        if node.kind == STATE:
+        if node.kind == STATE and run.state.origin is None:
             try:
                 return arguments.of_state(run, node, signature), {}
             except Exception as error:
@@ -149,7 +200,8 @@ class Attempt(Scope):
 
     async def _check_when(self) -> None:
         node = self.node
-        declared = None if node.creator or node.looped is not None else self.run.plan.machine.states.get(node.task)
+        first_time = not (node.creator or node.looped is not None or self.run.state.origin)
+        declared = self.run.plan.machine.states.get(node.task) if first_time else None
         if declared is not None and declared.when is not None:
             verdict = declared.when(*self._arguments()[0])
             if not (await verdict if inspect.isawaitable(verdict) else verdict):
@@ -244,11 +296,11 @@ class Attempt(Scope):
                 self.task.cancel()
             return
         self._checking = True
-        self._calls().turns.defer(self._interrupt)
+        self.open_calls().turns.defer(self._interrupt)
 
     def _interrupt(self, out_of_patience: bool = False) -> None:
         self._checking = False
-        run, node, calls = self.run, self.node, self._calls()
+        run, node, calls = self.run, self.node, self.open_calls()
         if self.told or self.closed or run.fenced or self.task is None:
             return
         if any(run.state.nodes[path].cancelled or path in calls.turns.waiting for path in calls.live):
@@ -271,6 +323,8 @@ class Attempt(Scope):
             waiter.future.cancel()
 
     def is_idle(self) -> bool:
+        if self._queueing:
+            return (awaited := awaited_by(self.task)) is not None and not awaited.done()
         if self._napping:
             return self.node.path in self.run.naps
         owed_a_cancel = self.node.cancelled and not self.told and self._patience is not None

@@ -11,6 +11,8 @@ import asyncio
 import functools
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from asyncflow.client.committer import back_off
 from asyncflow.client.connection import fresh_id
 from asyncflow.client.mending import mend
@@ -39,12 +41,23 @@ def child(calls: Calls, machine: Machine[Any, Any] | str, input: object, id: str
 
 
 async def _child(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bool) -> Any:
+    node, outcome = await spawn(calls, spawned, plan, compare)
+    if node.status == FAILED:
+        raise calls.failure(node.path, msgspec.structs.replace(outcome.failure, data=None), ())
+    try:
+        return result_of(outcome, plan, calls.run.host.codec)
+    except EncodingError as error:
+        raise calls.run.stale(node.path, error) from None
+
+
+async def spawn(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bool) -> tuple[Node, Any]:
+    """The call's node, and the record that ended it."""
     run, path, codec = calls.run, spawned.path, calls.run.host.codec
     node = await calls.enter(path, CHILD)
     if node is None:
         run.write(spawned)
         node = run.state.nodes[path]
-    elif compare:
+    elif compare or (node.status == OPEN and node.repaired):
         stored = node.args or (await run.recall(node.added, r.Spawned)).args
         same = codec.form(plan.types[INPUT]).same if plan else codec.same
         if not same(stored[0], spawned.args[0]):
@@ -53,20 +66,14 @@ async def _child(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: b
             elif not (node.amended or calls.scope.is_corrected()):
                 raise run.mismatch(path, "its input is not the one that was recorded")
     calls.resume(node, ChildRun(run, node, calls).start)
-    outcome = await calls.outcome(node, calls.expect(node, functools.partial(run.outcome_of, node)))
-    if node.status == FAILED:
-        raise calls.failure(path, outcome.failure, ())
-    try:
-        return result_of(outcome, plan, codec)
-    except EncodingError as error:
-        raise run.stale(path, error) from None
+    return node, await calls.outcome(node, calls.expect(node, functools.partial(run.outcome_of, node)))
 
 
 class ChildRun:
     """The parent's side of one child."""
 
     _nudge: asyncio.Future[None] | None = None
-    _resting = False
+    _resting = _watching = False
 
     def __init__(self, run: Resident, node: Node, calls: Calls | None) -> None:
         self._run, self._node, self._calls = run, node, calls
@@ -121,20 +128,21 @@ class ChildRun:
         """The record that ends the call, or None if the child goes on."""
         host, node, id = self._host, self._node, self._id
         cancelled = node.cancelled
-        if cancelled and not await host.store.get([id]):
-            return r.Stopped(node.path)
         plan = host.catalogue.by_name.get(node.task)
-        assert node.args is not None
-        try:
-            await host.start(
-                id, r.Started(node.task, node.args[0], plan is not None, fresh_id(), None, self._run.id), plan
-            )
-        except RunConflict as conflict:
-            return r.Stopped(node.path) if cancelled else self._failed("RunConflict", str(conflict))
+        if not self._watching:
+            if cancelled and not await host.store.get([id]):
+                return r.Stopped(node.path)
+            assert node.args is not None
+            started = r.Started(node.task, node.args[0], plan is not None, fresh_id(), None, self._run.id)
+            try:
+                created = await host.start(id, started, plan)
+            except RunConflict as conflict:
+                return r.Stopped(node.path) if cancelled else self._failed("RunConflict", str(conflict))
+            self._watching = True
+            if created and not cancelled:
+                return None
         if cancelled:
             await host.send(id, r.Cancelled(), "cancelled with its parent", None)
-        elif host.holds(id):
-            return None
         closed = await host.ending(await host.row(id))
         if closed is None:
             return None
@@ -142,7 +150,7 @@ class ChildRun:
             # A failed child has yet to read the cancel, but has nothing to clean up.
             return r.Stopped(node.path) if cancelled else None
         if closed.status == "completed":
-            return r.Returned(node.path, closed.outputs, closed.single)
+            return r.Returned(node.path, closed.outputs, closed.single, closed.growth)
         if closed.failure is None:
             return self._failed("RunCancelled", f"the child run {id!r} was cancelled")
         if node.repaired and node.failure is not None and node.failure.repairs == closed.repairs:
@@ -151,11 +159,7 @@ class ChildRun:
                 return None
             except (UsageError, RunFinished) as refusal:
                 return self._failed("UsageError", str(refusal), closed.repairs)
-        failure = closed.failure
-        return r.Failed(
-            node.path,
-            r.Failure(failure.type, failure.message, failure.traceback, failure.state, repairs=closed.repairs),
-        )
+        return r.Failed(node.path, msgspec.structs.replace(closed.failure, repairs=closed.repairs))
 
     def _failed(self, type: str, message: str, repairs: int | None = None) -> r.Failed:
         return r.Failed(self._node.path, r.Failure(type, storable(message), "", show(self._node.path), repairs=repairs))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import attrs
 
 from asyncflow.codec import Codec
-from asyncflow.core.names import show, storable
+from asyncflow.core.names import storable
 from asyncflow.core.records import Failure
 from asyncflow.errors import EncodingError, TaskFailed
 
@@ -71,7 +71,7 @@ def _text(error: BaseException) -> str:
         return "<the exception's __str__ failed>"
 
 
-def capture(error: BaseException, path: str, raises: tuple[type[Exception], ...], codec: Codec) -> Failure:
+def capture(error: BaseException, state: str, raises: tuple[type[Exception], ...], codec: Codec) -> Failure:
     """A call's failure that escapes its caller stays the same failure, so the root cause reaches the top."""
     origin = origin_of(next(leaves(error)))
     listed = isinstance(error, raises) and not isinstance(error, TaskFailed)
@@ -80,12 +80,12 @@ def capture(error: BaseException, path: str, raises: tuple[type[Exception], ...]
         failure = Failure(known.type, known.message, known.traceback, known.state)
     else:
         trace = storable("".join(traceback.format_exception(error)))
-        failure = Failure(storable(type(error).__name__), _text(error), trace, show(path))
+        failure = Failure(storable(type(error).__name__), _text(error), trace, state)
     if listed:
         try:
             failure.data, failure.qualname = codec.encode_error(error), _qualname(type(error))
         except EncodingError as misfit:
-            message = f"state {show(path)!r} raised {failure.type}: {failure.message}, which cannot be stored: {misfit}"
+            message = f"state {state!r} raised {failure.type}: {failure.message}, which cannot be stored: {misfit}"
             return Failure("EncodingError", storable(message), failure.traceback, failure.state)
     return failure
 

@@ -23,17 +23,35 @@ class Pending:
         self.growth = r.Growth()
         self._names: set[str] = set()
 
-    def add_branch(self, task: Task[..., Any], args: tuple[Any, ...]) -> None:
+    def _join(self) -> Scope | None:
+        """The nearest enclosing join, or None if that is in the run which this one works for."""
         nearest = next((each for each in self._scope.lineage() if each.node.kind in (BRANCH, JOIN)), None)
-        if nearest is None or nearest.node.kind == JOIN or nearest.parent is None:
-            raise UsageError(
-                f"add_branch() was called in state {self._scope.state!r}, which is not inside a fork's branch"
-            )
-        signature = self._plan.signature(task)
+        origin = self._scope.run.state.origin
+        if nearest is not None and nearest.node.kind == BRANCH:
+            return nearest.parent
+        if nearest is None and origin and origin.in_branch:
+            return None
+        raise UsageError(f"add_branch() was called in state {self._scope.state!r}, which is not inside a fork's branch")
+
+    def add_branch(self, task: Task[..., Any], args: tuple[Any, ...]) -> None:
+        join, signature = self._join(), self._plan.signature(task)
         signature.check(len(args))
-        self.growth.branches.append(
-            r.AddBranch(signature.name, signature.encode(args), nearest.parent.identity_of(args[0]))
-        )
+        identity = join.identity_of(args[0]) if join else None
+        self.growth.branches.append(r.AddBranch(signature.name, signature.encode(args), identity))
+
+    def adopt(self, growth: r.Growth) -> None:
+        """Take on what a task on another list asked for. Only here can its items be told apart."""
+        join = self._join() if growth.branches else None
+        for branch in growth.branches:
+            signature = self._plan.find(branch.task)
+            identity = join.identity_of(signature.decode(branch.args[:1])[0]) if join and signature else None
+            self.growth.branches.append(r.AddBranch(branch.task, branch.args, identity))
+        for added in growth.states:
+            if added.name in self._names:
+                raise self._taken(added.name)
+            self._names.add(added.name)
+        self.growth.states += growth.states
+        self.growth.emits += growth.emits
 
     def add_state(
         self, name: str, task: Task[..., Any], args: tuple[Any, ...], needs: tuple[str, ...], output: str

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import logging
+import functools
 import time
 from collections.abc import Coroutine
 from typing import Any
@@ -15,42 +15,60 @@ import anyio
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.client import CLOSING_SECONDS
 from asyncflow.client.committer import patiently
-from asyncflow.client.connection import Claim, Connection
+from asyncflow.client.connection import Claim, Connection, fresh_id
 from asyncflow.clock import Clock
 from asyncflow.core.fold import apply
-from asyncflow.core.records import Record
+from asyncflow.core.records import Record, Reported, encode
+from asyncflow.errors import PoolError
+from asyncflow.history.strategies import TaskList
+from asyncflow.logs import log
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.plan import Plan
 from asyncflow.machine.signature import Signature
 from asyncflow.reactors import ReactorPool, SimpleReactor
+from asyncflow.runtime import remote
 from asyncflow.runtime.journal import Journal, resolve
 from asyncflow.runtime.keeper import Keeper
+from asyncflow.runtime.limits import Gates
 from asyncflow.runtime.poller import Poller
+from asyncflow.runtime.quarantine import Quarantine
 from asyncflow.runtime.resident import Resident
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.settings import Settings
 from asyncflow.runtime.slots import Slots
-from asyncflow.stores.protocol import Batch, Create, Row, Store
-
-log = logging.getLogger("asyncflow")
+from asyncflow.stores.protocol import UNLISTED, Batch, Create, Row, Send, Store
 
 TICK = 0.1
 MOST_IDLE = 2000
 """Waiting runs to keep in memory. Past this the oldest park early."""
+WINDOW = 1000
+"""The least number of branches that a fork with no `limit` keeps in progress."""
 THREADS = 64
 _PURGE_ROWS = 1000
 
 
+def _queues(catalogue: Catalogue, settings: Settings) -> dict[str, tuple[Plan, TaskList]]:
+    """What is claimed here, by its name in the store: machines' runs, and their tasks on other lists."""
+    machines, served = catalogue.hosted.values(), settings.task_lists
+    lists = sorted({task.task_list for machine in machines for task in machine.tasks.values() if task.task_list})
+    queues = {}
+    for machine in (machine for machine in machines if machine.states):
+        names = {remote.queue_name(machine.name, name): name for name in lists if UNLISTED not in machine.name}
+        for queue, name in {**names, machine.name: machine.task_list}.items():
+            if name in served:
+                queues[queue] = catalogue.plan(machine), served[name]
+    return queues
+
+
 class Host(Connection):
     def __init__(self, store: Store, catalogue: Catalogue, clock: Clock, settings: Settings) -> None:
-        super().__init__(store, catalogue.codec, clock)
+        super().__init__(store, catalogue.codec, clock, settings.telemetry)
         self.catalogue, self._settings = catalogue, settings
-        self.task_lists, self.concurrency = settings.task_lists, settings.concurrency
-        self.plans = {
-            name: catalogue.plan(machine)
-            for name, machine in catalogue.hosted.items()
-            if machine.states and machine.task_list in settings.task_lists
-        }
+        self.resources, self.window = settings.resources, max(settings.concurrency, WINDOW)
+        self.queues = _queues(catalogue, settings)
+        self.gates = Gates(clock)
+        self.quarantine = Quarantine()
+        self.stand_in = functools.cache(remote.stand_in)
         self.loop = asyncio.get_running_loop()
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""
@@ -59,6 +77,8 @@ class Host(Connection):
         self.runs: dict[str, Resident] = {}
         self.idle: dict[str, float] = {}
         """Since when each waiting run has waited, oldest first."""
+        self.pinned: set[str] = set()
+        """Waiting runs that cannot park."""
         self.unflushed: set[Journal] = set()
         self.restless: set[Resident] = set()
         """Runs to look at again, as their code may come to rest without telling anyone."""
@@ -73,6 +93,8 @@ class Host(Connection):
 
     async def open(self, lease: float | None = None) -> None:
         await super().open(self._settings.lease)
+        self._driving = contextlib.ExitStack()
+        self._driving.enter_context(self.clock.driving(self._settled))
         self.supervisor = self.loop.create_task(self._supervise(), name="asyncflow", context=self.context.copy())
 
     # The supervisor.
@@ -80,7 +102,7 @@ class Host(Connection):
     async def _supervise(self) -> None:
         keeper = Keeper(self.store.renew, self._settings.lease, self._name_of)
         try:
-            with self.clock.driving(self._settled):
+            with self._driving:
                 async with anyio.create_task_group() as services:
                     services.start_soon(self._poller.serve)
                     services.start_soon(self._tick, keeper)
@@ -148,7 +170,7 @@ class Host(Connection):
         while True:
             await asyncio.sleep(min(TICK, self._settings.lease / 3))
             now = keeper.beat = time.monotonic()
-            self._poller.poke()
+            self._poller.tick()
             for journal in list(self.unflushed):
                 journal.flush()
             self._look_again()
@@ -170,9 +192,7 @@ class Host(Connection):
         """Return once nothing here can move until time passes or something comes from outside."""
         self._poller.poke()
         spins = 0
-        while not self.draining and (
-            self.committer.busy or len(self.idle) < len(self.runs) or not self._poller.is_current()
-        ):
+        while not self.draining and (self.committer.busy or self.active or not self._poller.is_current()):
             if (spins := spins + 1) % 20 == 0:
                 self._look_again()
             await asyncio.sleep(0 if spins < 300 else 0.001)
@@ -186,18 +206,38 @@ class Host(Connection):
 
     # Runs coming and going.
 
+    @property
+    def active(self) -> int:
+        return len(self.runs) - len(self.idle) - len(self.pinned)
+
     def room(self) -> int:
         """How many more runs to take on. Those that wait use no slots, and have a limit of their own."""
-        return 0 if self.draining else max(4 * self.concurrency, 1000) - len(self.runs) + len(self.idle)
+        if self.draining or self.quarantine.bars_claims():
+            return 0
+        return self._settings.concurrency - self.active
+
+    def may_squeeze_in(self) -> bool:
+        """Runs that seem busy but use no slots must not keep out those that they are waiting for."""
+        return (
+            bool(self.slots.free)
+            and self.active < 4 * self.window
+            and not (self.draining or self.quarantine.bars_claims())
+        )
+
+    def post(self, id: str, record: Reported) -> None:
+        body = encode(record)
+        sent = self.committer.enqueue(Send(id, fresh_id(), body, self.clock.time()), len(body), self.stirred)
+        sent.add_done_callback(asyncio.Future.exception)
 
     async def read_patiently(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
         return await patiently(self.store.read, id, seq, limit, reverse)
 
     def hosted(self, machine: str) -> Plan | None:
-        return self.plans.get(machine)
+        return self.queues[machine][0] if machine in self.queues else None
 
     def claim(self, machine: str) -> Claim | None:
-        plan = self.plans.get(machine)
+        # A task for a list goes to the store even if this worker serves that list, so that all of them share.
+        plan = None if UNLISTED in machine else self.hosted(machine)
         return (plan, self._adopt) if plan is not None and self.room() > self.committer.requests else None
 
     def _adopt(self, create: Create, records: list[Record]) -> None:
@@ -215,7 +255,7 @@ class Host(Connection):
     def _hold(self, id: str, machine: str, epoch: int, seq: int) -> Resident:
         if id in self.runs:
             self.seized(id)
-        run = self.runs[id] = Resident(self, id, self.plans[machine], epoch, seq)
+        run = self.runs[id] = Resident(self, id, machine, epoch, seq)
         return run
 
     def holds(self, id: str) -> bool:
@@ -244,25 +284,34 @@ class Host(Connection):
     def rests(self, run: Resident, only_timers: bool) -> None:
         park_after = self._settings.park_after
         far_off = only_timers and run.due is not None and run.due - self.clock.time() > park_after
-        if self.draining or far_off or not park_after:
+        if run.pins and not self.draining:
+            self.pinned.add(run.id)
+        elif self.draining or far_off or not park_after:
             run.park()
-            return
-        self.idle[run.id] = time.monotonic()
+        else:
+            self.idle[run.id] = time.monotonic()
         if len(self.idle) > MOST_IDLE:
             self.runs[next(iter(self.idle))].park()
         if self._poller.backlog:
             self._poller.poke()
+
+    def stirs(self, id: str) -> None:
+        self.idle.pop(id, None)
+        self.pinned.discard(id)
 
     def lost_or_released(self, run: Resident, accepted: bool) -> None:
         self.unflushed.discard(run)
         if self.runs.get(run.id) is not run:
             return
         del self.runs[run.id]
+        self._poller.finished(run.queue)
         if not accepted:
             self.watch.tell(run.id, None)
             self._resync()
         elif run.closed is not None:
             self.watch.tell(run.id, run.closed)
+            if self.telemetry is not None and UNLISTED not in run.state.machine:
+                self.telemetry.run_ended(run.plan.name, run.closed.status)
         elif run.due is not None and not self.draining:
             self._poller.wake_at(run.due)
         if self._poller.backlog or run.missed_mail or (run.closed and run.state.parent):
@@ -277,6 +326,10 @@ class Host(Connection):
     # Work off the loop.
 
     def pool_for(self, signature: Signature) -> ReactorPool[Any]:
+        if signature.pool is not None and signature.pool not in self._settings.pools:
+            raise PoolError(
+                f"{signature.task.describe()} asks for the pool {signature.pool!r}, which this runtime lacks"
+            )
         return self._threads if signature.pool is None else self._settings.pools[signature.pool]
 
     def linger(self, scope: Scope, ended: asyncio.Future[None]) -> None:

@@ -1,7 +1,7 @@
 """A fork in progress: it starts branches as there is room, and closes the barrier after the last.
 
 - Only a window of branches is in memory. Without a `limit`, the forks at one depth of a run share
-  the runtime's `concurrency` between them, and each may always have one branch.
+  one window between them, and each may always have one branch.
 - A branch frees its place when it returns. One that it added starts only once that is durable.
 - The join settles only when no branch is executing and its source has been closed.
 """
@@ -12,7 +12,7 @@ import contextvars
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from asyncflow.core import records as r
 from asyncflow.core.names import ADDED, show
@@ -23,9 +23,6 @@ from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.calls import Calls
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.source import Source
-
-if TYPE_CHECKING:
-    from asyncflow.machine.signature import Signature
 
 
 class Consumer(Protocol):
@@ -58,7 +55,7 @@ class Join(Scope):
         run, node = self.run, self.node
         signature = run.plan.find(node.task)
         assert signature is not None
-        self.signature: Signature = signature
+        self.signature = signature
         self._context = contextvars.copy_context()
         run.live[node.path] = self
         run.joins[self.depth] = run.joins.get(self.depth, 0) + 1
@@ -89,7 +86,7 @@ class Join(Scope):
         if run.host.draining:
             run.held_back = True
             return 0
-        width = (self._fork and self._fork.limit) or max(1, run.host.concurrency // run.joins[self.depth])
+        width = (self._fork and self._fork.limit) or max(1, run.host.window // run.joins[self.depth])
         if self._consumer is not None and self._consumer.backlog() > width:
             return 0
         return width - self.running - (len(self._source.items) if self._source else 0)

@@ -67,7 +67,7 @@ class Journal(abc.ABC):
 
     def rouse(self) -> None:
         self.idle, self.status, self.due = False, "running", None
-        self.host.idle.pop(self.id, None)
+        self.host.stirs(self.id)
 
     def mark_read(self, mail: int) -> None:
         """Delete the mail in the commit that holds what has been written so far."""

@@ -1,14 +1,13 @@
 """The thread that keeps a worker's lease, and says who blocks the event loop."""
 
 import asyncio
-import logging
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-log = logging.getLogger("asyncflow")
+from asyncflow.logs import log
 
 
 class Keeper:

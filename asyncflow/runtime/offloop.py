@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import functools
 import importlib
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -89,4 +90,9 @@ class _Arrived:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         CONTEXT.set(self._afar)
-        return self._fn(*args, **kwargs)
+        result = self._fn(*args, **kwargs)
+        return self._finish(result) if inspect.isawaitable(result) else result
+
+    async def _finish(self, work: Awaitable[Any]) -> Any:
+        CONTEXT.set(self._afar)  # the worker may await it in another context
+        return await work

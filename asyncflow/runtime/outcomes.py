@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from typing import TYPE_CHECKING
 
 from asyncflow.clock import moment
@@ -11,13 +10,12 @@ from asyncflow.core import records as r
 from asyncflow.core.names import CALL
 from asyncflow.core.state import BRANCH, FAILED, STATE, WAIT
 from asyncflow.errors import EncodingError, Skip, UsageError
+from asyncflow.logs import log
 from asyncflow.machine.functions import Again
 from asyncflow.runtime import failures
 
 if TYPE_CHECKING:
     from asyncflow.runtime.attempt import Attempt
-
-log = logging.getLogger("asyncflow")
 
 
 def success(attempt: Attempt, value: object) -> r.Record:
@@ -53,7 +51,7 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
         skip, retry = error, False
         error = UsageError(f"{attempt.state!r} raised Skip, but only a declared or added state can be skipped")
         error.__cause__ = skip
-    stored = failures.capture(error, node.path, task.raises, run.host.codec)
+    stored = failures.capture(error, attempt.state, task.raises, run.host.codec)
     related = failures.related(error)
     origins = [o for each in related if (o := failures.origin_of(each)) and o.path.startswith(node.path + CALL)]
     made = attempt.calls.made if attempt.calls else 0
@@ -66,8 +64,9 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
     ]
     reopen += {origin.path for origin in origins if origin.own and origin.calls_made == made}
     passed_on = any((origin := failures.origin_of(leaf)) and not origin.own for leaf in failures.leaves(error))
-    if retry and task.retry and not (passed_on or node.cancelled or isinstance(error, task.raises)):
-        pause = task.retry.pause(error, node.failures + 1)
+    policy = attempt.signature.retry
+    if retry and policy and not (passed_on or node.cancelled or isinstance(error, task.raises)):
+        pause = policy.pause(error, node.failures + 1)
         if pause is not None:
             log.info(
                 "run %r: state %r failed with %s, and is tried again in %.3g s",

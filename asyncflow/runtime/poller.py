@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+from collections import Counter, deque
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
 
 _CLAIM = 250
+_FIRST_SHARE = 8
+"""How many tasks of a list a worker takes before it has shown that it can keep up."""
 
 
 class Poller:
@@ -29,7 +32,7 @@ class Poller:
     backlog = False
     """There may be more to claim than there was room for."""
     _unblock = True
-    _polling = False
+    _polling = _squeeze = False
     _seen_commits = -1
     _alarm: Alarm | None = None
     _alarm_at: float | None = None
@@ -38,10 +41,32 @@ class Poller:
         self._host = host
         self._poked = asyncio.Event()
         self._poked.set()
+        self._queues = deque(host.queues)
+        self._shares = {name: _FIRST_SHARE for name, (plan, _) in host.queues.items() if name != plan.name}
+        self._finished: dict[str, int] = {}
         self.ringing: dict[Resident, None] = {}
 
     def poke(self) -> None:
         self._poked.set()
+
+    def tick(self) -> None:
+        self._squeeze = self.backlog
+        for queue, held in self._held().items():
+            # Doubling what is claimed only once a tick leaves the other workers time to take their share.
+            self._shares[queue] = max(_FIRST_SHARE, 2 * held) + self._finished.pop(queue, 0)
+        self.poke()
+
+    def _held(self) -> dict[str, int]:
+        held = dict.fromkeys(self._shares, 0)
+        if held:
+            for run in self._host.runs.values():
+                if run.queue in held and not run.idle:
+                    held[run.queue] += 1
+        return held
+
+    def finished(self, queue: str) -> None:
+        if queue in self._shares:
+            self._finished[queue] = self._finished.get(queue, 0) + 1
 
     def is_current(self) -> bool:
         """Whether it has looked since the last commit. If not, it is asked to."""
@@ -84,10 +109,16 @@ class Poller:
     async def _poll(self) -> None:
         host = self._host
         now, room = host.clock.time(), min(host.room(), _CLAIM)
+        if room <= 0 and self._squeeze and host.may_squeeze_in():
+            room = 1
+        self._squeeze, held = False, self._held()
+        self._queues.rotate()  # so that no machine's backlog starves another's
+        most = {name: max(0, self._shares[name] - held[name]) if name in held else room for name in self._queues}
         holding, self.resync = set(host.runs) if self.resync else None, False
-        work = await host.store.poll(Poll(dict.fromkeys(host.plans, room), now, room, self._unblock, holding))
+        work = await host.store.poll(Poll(most, now, max(room, 0), self._unblock, holding))
         self._unblock, self._seen_commits = False, host.committer.commits
-        self.backlog = len(work.claimed) >= room
+        claimed = Counter(row.machine for row, _ in work.claimed)
+        self.backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in held)
         if work.more_mail or (work.claimed and self.backlog):
             self.poke()
         self._hand_out(work, now)
@@ -99,10 +130,11 @@ class Poller:
     def _hand_out(self, work: Work, now: float) -> None:
         host = self._host
         for row, batches in work.claimed:
-            host.take(row).load(row, batches, None if work.more_mail else now)
+            if host.quarantine.admits(run := host.take(row), row):
+                run.load(row, batches, None if work.more_mail else now)
         for id, mail in itertools.groupby(work.mail, attrgetter("run")):
-            if run := host.runs.get(id):
-                run.guard(functools.partial(run.receive, list(mail), now))
+            if addressee := host.runs.get(id):
+                addressee.guard(functools.partial(addressee.receive, list(mail), now))
         if not work.more_mail:
             ringing, self.ringing = self.ringing, {}
             for run in ringing:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import logging
 import math
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, cast
@@ -17,21 +16,21 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, cast
 from asyncflow.client.committer import patiently
 from asyncflow.core import records as r
 from asyncflow.core.events import matches
-from asyncflow.core.names import parent_of, show, storable
+from asyncflow.core.names import INPUT, parent_of, show, storable
 from asyncflow.core.state import CHILD, DONE, JOIN, OPEN, WAIT, Node
 from asyncflow.core.verdict import verdict
 from asyncflow.errors import StrategyError
 from asyncflow.history.pages import StoredSource
 from asyncflow.history.reader import DamagedHistory, Reader
 from asyncflow.history.restore import restore
-from asyncflow.history.strategies import TaskList
-from asyncflow.machine.plan import Plan
-from asyncflow.runtime import invocation
+from asyncflow.logs import about, log
+from asyncflow.runtime import invocation, remote
 from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.children import ChildRun
 from asyncflow.runtime.forking import Forking
 from asyncflow.runtime.join import Join
 from asyncflow.runtime.journal import Journal, resolve
+from asyncflow.runtime.quarantine import SUSPECT
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.timers import Timers
 from asyncflow.stores.protocol import Batch, Mail, Row, Status
@@ -39,7 +38,6 @@ from asyncflow.stores.protocol import Batch, Mail, Row, Status
 if TYPE_CHECKING:
     from asyncflow.runtime.host import Host
 
-log = logging.getLogger("asyncflow")
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -62,13 +60,16 @@ class Resident(Journal):
     held_back = False
     """Work was left unstarted because the runtime is stopping."""
     missed_mail = False
+    pins = 0
+    """Attempts that hold or await a place under a task's `limit` or `rate`."""
     _timers: Timers | None = None
     _loading: asyncio.Task[None] | None = None
     _checking = False
 
-    def __init__(self, host: Host, id: str, plan: Plan, epoch: int, seq: int) -> None:
+    def __init__(self, host: Host, id: str, queue: str, epoch: int, seq: int) -> None:
         super().__init__(host, id, epoch, seq)
-        self.plan = plan
+        self.queue = queue
+        self.plan, self.task_list = host.queues[queue]
         self.live: dict[str, Live] = {}
         self.joins: dict[int, int] = {}
         self.children: dict[str, set[ChildRun]] = {}
@@ -80,10 +81,6 @@ class Resident(Journal):
     @functools.cached_property
     def reader(self) -> Reader:
         return Reader(self.host.read_patiently, self.id)
-
-    @property
-    def task_list(self) -> TaskList:
-        return self.host.task_lists[self.plan.machine.task_list]
 
     def source(self, head: int) -> StoredSource:
         task_list = self.task_list
@@ -114,10 +111,13 @@ class Resident(Journal):
         checkpoint = await patiently(self.host.store.checkpoint, self.id) if row.checkpoint else None
         self.reader.keep(batches)
         state = await restore(checkpoint, self.task_list.read_strategy, self.source(row.seq))
+        await self.checkpoints.loaded(checkpoint, state, self.reader.bytes_read)
+        if row.crashes >= SUSPECT:
+            await self.committer.drained()  # the other suspects must be back in the store first
         self.state, self._loading = state, None
-        self.checkpoints.note(checkpoint, state.weight, self.reader.bytes_read)
         if not state.declared:
-            self.write(self.plan.declared)
+            at_home = self.queue == self.plan.name
+            self.write(self.plan.declared if at_home else remote.assignment(state.first[INPUT].value or b""))
         for node in state.nodes.values():
             if node.kind == WAIT:
                 self.arm(node)
@@ -158,7 +158,7 @@ class Resident(Journal):
             elif isinstance(record, r.Signalled) and (
                 objection := self.plan.objection(record.event, record.value, self.state)
             ):
-                log.warning("run %r rejected a signal %r: %s", self.id, record.event, objection)
+                log.warning("run %r rejected a signal %r: %s", self.id, record.event, objection, extra=about(self.id))
                 self.write(r.Rejected(record.event, storable(objection)))
             else:
                 self.write(record)
@@ -242,6 +242,13 @@ class Resident(Journal):
         elif (signature := self.plan.find(node.task)) is not None:
             Attempt(self, node, scope, signature, scope.calls.ended).start()
 
+    def report(self, record: r.Reported) -> None:
+        if self.state.origin is None:
+            self.write(record)
+            self.flush()
+        elif not self.fenced:
+            self.host.post(self.state.origin.run_id, record)
+
     async def recall(self, seq: int, kind: type[R] | None = None) -> R:
         """A record from the history."""
         if seq > self.stored:
@@ -311,7 +318,9 @@ class Resident(Journal):
         self.check_idle_soon()
 
     def check_idle_soon(self) -> None:
-        may_rest = self._timers or self.state.waiters or self.children or not self.live or self.host.draining
+        may_rest = (
+            self._timers or self.state.waiters or self.children or self.pins or not self.live or self.host.draining
+        )
         if may_rest and not (self._checking or self.idle or self.fenced):
             self._checking = True
             self.host.loop.call_soon(self._check_idle)
@@ -339,7 +348,7 @@ class Resident(Journal):
         if not self.is_at_rest():
             self.rouse()
             self.flush()
-        elif self.held_back:
+        elif self.held_back or self.pins:
             self.leave("running", due=0.0)
         else:
             self.leave("waiting", due=self.due)
@@ -348,6 +357,8 @@ class Resident(Journal):
         self.write(closed)
         self.closed = closed
         reason = None if closed.failure is None else storable(str(closed.failure.as_error()), 2000)
+        if closed.failure is not None and self.state.origin is None:
+            log.warning("run %r: %s", self.id, reason, extra=about(self.id, closed.failure.state))
         self.leave(closed.status, reason)
 
     def leave(self, status: Status, reason: str | None = None, due: float | None = None) -> None:
@@ -359,7 +370,7 @@ class Resident(Journal):
 
     def _fence(self) -> None:
         self.fenced, self.idle = True, False
-        self.host.idle.pop(self.id, None)
+        self.host.stirs(self.id)
         self.host.restless.discard(self)
         if self._timers is not None:
             self._timers.stop()
@@ -383,7 +394,7 @@ class Resident(Journal):
     def block(self, reason: str) -> asyncio.CancelledError:
         """Stop until fitting code is deployed. Gives what to raise, which `except Exception` cannot swallow."""
         if not self.fenced:
-            log.error("run %r is blocked: %s", self.id, reason)
+            log.error("run %r is blocked: %s", self.id, reason, extra=about(self.id))
         self.leave("blocked", storable(reason, 2000))
         return asyncio.CancelledError()
 
@@ -395,5 +406,5 @@ class Resident(Journal):
 
     def broke(self, error: Exception) -> None:
         if not isinstance(error, StrategyError | DamagedHistory) and not self.fenced:
-            log.error("asyncflow failed while executing run %r", self.id, exc_info=error)
+            log.error("asyncflow failed while executing run %r", self.id, exc_info=error, extra=about(self.id))
         self.block(f"{type(error).__name__}: {error}")

@@ -10,14 +10,16 @@ import cattrs
 
 from asyncflow.client.client import DEFAULT_STORE, Client
 from asyncflow.client.connection import Connection
+from asyncflow.client.telemetry import Telemetry
 from asyncflow.clock import Clock, Duration, seconds
-from asyncflow.errors import UsageError
+from asyncflow.errors import DefinitionError, UsageError
 from asyncflow.history.strategies import TaskList
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.task import Task
 from asyncflow.reactors import ReactorPool
 from asyncflow.runtime import settings
 from asyncflow.runtime.host import Host
+from asyncflow.runtime.schedules import Schedule, Ticker
 from asyncflow.stores.protocol import Store
 
 
@@ -33,6 +35,8 @@ class Runtime(Client):
         store: str | Store = DEFAULT_STORE,
         task_lists: Iterable[TaskList | str] | None = None,
         pools: Mapping[str, ReactorPool[Any]] | None = None,
+        resources: Mapping[Any, object] | None = None,
+        schedules: Iterable[Schedule] = (),
         concurrency: int = 1000,
         lease: Duration = 15.0,
         grace: Duration = 10.0,
@@ -41,13 +45,22 @@ class Runtime(Client):
         converter: cattrs.Converter | None = None,
         clock: Clock | None = None,
         overrides: Mapping[Task[..., Any], Callable[..., Any]] | None = None,
+        telemetry: Telemetry | None = None,
     ) -> None:
-        super().__init__(store, converter=converter, clock=clock)
+        super().__init__(store, converter=converter, clock=clock, telemetry=telemetry)
         catalogue = self._catalogue
         catalogue.hosted = settings.by_name(machines)
+        self._tickers = []
+        for schedule in schedules:
+            if catalogue.hosted.get(schedule.machine.name) is not schedule.machine:
+                raise DefinitionError(f"a schedule starts {schedule.machine!r}, which this runtime does not host")
+            self._tickers.append(ticker := Ticker(schedule, self, self._clock, catalogue.codec))
+            catalogue.hosted[ticker.machine.name] = ticker.machine
         catalogue.overrides = settings.check_overrides(overrides or {}, catalogue.hosted)
         for machine in machines:
             catalogue.plan(machine)
+        for ticker in self._tickers:
+            catalogue.prepare(ticker.schedule.machine, ticker.schedule.input)
         self._settings = settings.Settings(
             settings.task_lists_of(task_lists, machines),
             dict(pools or {}),
@@ -56,9 +69,10 @@ class Runtime(Client):
             seconds(grace, "grace"),
             seconds(park_after, "park_after"),
             None if retention is None else seconds(retention, "retention"),
+            dict(resources or {}),
+            telemetry,
         )
-        served = [machine for machine in machines if machine.task_list in self._settings.task_lists]
-        settings.check_pools(self._settings.pools, served, catalogue.overrides)
+        settings.check_pools(self._settings, machines, catalogue.overrides)
         self._host: Host | None = None
         self._entered = False
 
@@ -73,6 +87,12 @@ class Runtime(Client):
             self._entered = False
             raise
         self._host = host
+        try:
+            for ticker in self._tickers:
+                await ticker.begin(await host.store.scan(ticker.machine.name, None, None, 1))
+        except BaseException:
+            await self.aclose()
+            raise
         return self
 
     async def aclose(self) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncflow.clock import Duration
 from asyncflow.core import records as r
-from asyncflow.core.names import ADDED, show
+from asyncflow.core.names import ADDED, root_of, show
 from asyncflow.core.names import BRANCH as BRANCH_MARK
 from asyncflow.core.state import BRANCH, Node
 from asyncflow.errors import UsageError
@@ -18,6 +18,7 @@ from asyncflow.machine.context import Call, History, Joined
 from asyncflow.machine.event import Event
 from asyncflow.machine.fork import Fork
 from asyncflow.machine.machine import Machine
+from asyncflow.machine.signature import Signature
 from asyncflow.machine.task import Task
 from asyncflow.runtime import children, waits
 from asyncflow.runtime.calls import Calls
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 class Scope:
     """Most attempts make no calls and add nothing, so all that is made on first use."""
 
+    signature: Signature
     calls: Calls | None = None
     pending: Pending | None = None
     task: asyncio.Task[None] | None = None
@@ -45,12 +47,12 @@ class Scope:
         self.run, self.node, self.parent = run, node, parent
         self.depth: int = parent.depth + 1 if parent else 0
 
-    def _calls(self) -> Calls:
+    def open_calls(self) -> Calls:
         if self.calls is None:
             self.calls = Calls(self)
         return self.calls
 
-    def _pending(self, function: str) -> Pending:
+    def open_pending(self, function: str) -> Pending:
         if self.closed and not self.run.fenced:
             raise UsageError(f"{function}() was called after state {self.state!r} had ended")
         if self.pending is None:
@@ -85,11 +87,13 @@ class Scope:
 
     @property
     def run_id(self) -> str:
-        return self.run.id
+        origin = self.run.state.origin
+        return origin.run_id if origin else self.run.id
 
     @property
     def state(self) -> str:
-        return show(self.node.path)
+        path, origin = self.node.path, self.run.state.origin
+        return origin.state + show(path.removeprefix(root_of(path))) if origin else show(path)
 
     @property
     def attempt(self) -> int:
@@ -97,7 +101,8 @@ class Scope:
 
     @property
     def idempotency_key(self) -> str:
-        parts: list[object] = [self.run.state.nonce]
+        state = self.run.state
+        parts: list[object] = [state.origin.key if state.origin else state.nonce]
         for scope in self.lineage():
             node = scope.node
             place: object = node.path[len(node.parent) :]
@@ -115,45 +120,68 @@ class Scope:
 
     @property
     def history(self) -> History:
+        self._only_at_home("current().history")
         return RunQueries(self.run)
 
     def call(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call:
-        return self.run.call(self._calls(), task, args, kwargs, key)
+        return self.run.call(self.open_calls(), task, args, kwargs, key)
 
     def fork(self, fork: Fork[Any], key: str | None) -> Joined:
-        return self.run.fork(self._calls(), fork, key)
+        return self.run.fork(self.open_calls(), fork, key)
 
     def sleep(self, until: Duration | datetime, key: str | None) -> Call:
-        return waits.sleep(self._calls(), until, key)
+        return waits.sleep(self.open_calls(), until, key)
 
     def wait(self, events: list[Event[Any]], timeout: Duration | datetime | None, fresh: bool, key: str | None) -> Call:
+        self._only_at_home("wait()")
         if self.pending is not None:
             self.pending.check_wait(events)
-        return waits.wait(self._calls(), events, timeout, fresh, key)
+        return waits.wait(self.open_calls(), events, timeout, fresh, key)
 
     def timeout(self, limit: Duration | datetime, key: str | None) -> AbstractAsyncContextManager[None]:
-        return waits.Timeout(self._calls(), limit, key)
+        return waits.Timeout(self.open_calls(), limit, key)
 
     def child(self, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
-        return children.child(self._calls(), machine, input, id, key)
+        return children.child(self.open_calls(), machine, input, id, key)
 
     def patched(self, name: str) -> bool:
         if self.closed or self.run.fenced:
             raise asyncio.CancelledError
         if name not in (self.node.patches or ()):
-            self.run.write(r.Patched(self.node.path, name, not self._calls().is_replaying()))
+            self.run.write(r.Patched(self.node.path, name, not self.open_calls().is_replaying()))
         return (self.node.patches or {})[name]
 
+    def progress(self, value: object) -> None:
+        # What comes before a recorded call was reported the first time.
+        if not (self.closed or (self.node.children and self.open_calls().is_replaying())):
+            path = self.state if self.run.state.origin else self.node.path
+            record = r.Reported(path, self.run.host.codec.loose(value))
+            if asyncio._get_running_loop() is self.run.host.loop:
+                self.run.report(record)
+            else:
+                self.run.host.loop.call_soon_threadsafe(self.run.report, record)
+
+    def resource(self, kind: object) -> Any:
+        resources = self.run.host.resources
+        if kind not in resources:
+            name = getattr(kind, "__qualname__", kind)
+            raise UsageError(f"state {self.state!r} asks for the resource {name}; pass it in Runtime(resources=...)")
+        return resources[kind]
+
+    def _only_at_home(self, what: str) -> None:
+        if self.run.state.origin:
+            raise UsageError(f"state {self.state!r} runs on another task list than its run, so it cannot use {what}")
+
     def add_branch(self, task: Task[..., Any], args: tuple[Any, ...]) -> None:
-        self._pending("add_branch").add_branch(task, args)
+        self.open_pending("add_branch").add_branch(task, args)
 
     def add_state(
         self, name: str, task: Task[..., Any], args: tuple[Any, ...], needs: tuple[str, ...], output: str
     ) -> None:
-        self._pending("add_state").add_state(name, task, args, needs, output)
+        self.open_pending("add_state").add_state(name, task, args, needs, output)
 
     def emit(self, event: Event[Any], value: object) -> None:
-        self._pending("emit").emit(event, value)
+        self.open_pending("emit").emit(event, value)
 
     def identity_of(self, item: object) -> bytes | None:
         """For a join: what tells its items apart, if anything does."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from asyncflow.client.telemetry import Telemetry
 from asyncflow.errors import DefinitionError, PoolError
 from asyncflow.history.strategies import TaskList
 from asyncflow.machine.machine import Machine
@@ -22,6 +23,8 @@ class Settings:
     grace: float
     park_after: float
     retention: float | None
+    resources: Mapping[object, object]
+    telemetry: Telemetry | None
 
 
 def by_name(machines: Iterable[Machine[Any, Any]]) -> dict[str, Machine[Any, Any]]:
@@ -40,7 +43,8 @@ def by_name(machines: Iterable[Machine[Any, Any]]) -> dict[str, Machine[Any, Any
 
 def task_lists_of(given: Iterable[TaskList | str] | None, machines: Iterable[Machine[Any, Any]]) -> dict[str, TaskList]:
     if given is None:
-        given = {machine.task_list for machine in machines}
+        tasks = [task for machine in machines for task in machine.tasks.values()]
+        given = sorted({name for task in tasks for name in (task.task_list, task.machine.task_list) if name})
     lists: dict[str, TaskList] = {}
     for each in [given] if isinstance(given, str | TaskList) else given:
         task_list = each if isinstance(each, TaskList) else TaskList(each)
@@ -49,9 +53,8 @@ def task_lists_of(given: Iterable[TaskList | str] | None, machines: Iterable[Mac
     return lists
 
 
-def check_pools(
-    pools: Mapping[str, ReactorPool[Any]], machines: Iterable[Machine[Any, Any]], overrides: Overrides
-) -> None:
+def check_pools(settings: Settings, machines: Iterable[Machine[Any, Any]], overrides: Overrides) -> None:
+    pools = settings.pools
     for name, pool in pools.items():
         if not isinstance(pool, ReactorPool):
             raise TypeError(
@@ -60,7 +63,8 @@ def check_pools(
         if pool.closed:
             raise PoolError(f"pool {name!r} is closed")
     for task in (task for machine in machines for task in machine.tasks.values()):
-        if task.pool is not None and task.pool not in pools and task not in overrides:
+        runs_here = (task.task_list or task.machine.task_list) in settings.task_lists
+        if runs_here and task.pool is not None and task.pool not in pools and task not in overrides:
             raise DefinitionError(
                 f"{task.describe()} asks for the pool {task.pool!r}, but Runtime(pools=...) has {list(pools) or 'none'}"
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from datetime import datetime
 from types import TracebackType
 from typing import Any
@@ -13,12 +12,11 @@ from asyncflow.core import records as r
 from asyncflow.core.names import show, storable
 from asyncflow.core.state import WAIT, Node
 from asyncflow.errors import EncodingError, WaitTimeout
+from asyncflow.logs import log
 from asyncflow.machine.context import Call
 from asyncflow.machine.event import Event
 from asyncflow.runtime import failures
 from asyncflow.runtime.calls import Calls
-
-log = logging.getLogger("asyncflow")
 
 
 def _deadline(calls: Calls, when: Duration | datetime, what: str) -> float:

@@ -111,7 +111,6 @@ async def test_a_large_live_state_is_checkpointed_aside(store, no_faults, monkey
 
 
 @one_loop
-@pytest.mark.xfail(strict=True, reason="loading a run does not call Checkpoints.loaded yet")
 async def test_a_large_run_that_parks_at_once_still_gets_checkpoints(store, no_faults, monkeypatch):
     # As at full size, where the run has parked before a copy of it can be folded.
     monkeypatch.setattr(checkpoints.Checkpoints, "_begin_aside", lambda *args: None)

@@ -7,7 +7,7 @@ import asyncflow.testing
 
 PROMISED = """
     Machine Task Event Retry Runtime Client Run
-    fork sleep wait child timeout patched add_branch add_state emit again current
+    fork sleep wait child timeout patched add_branch add_state emit again current progress resource Schedule
     TaskList ReadAllEvents ReadFirstPage HistorySource HistoryPage
     SimpleReactor EagerReactor LazyReactor ReactorPool
     DefinitionError EncodingError IncompleteHistory PoolError ReplayMismatch RunCancelled RunConflict RunFailed

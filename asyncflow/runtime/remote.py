@@ -1,0 +1,78 @@
+"""A task on another task list: a child run there does the work, and a stand-in here waits for it.
+
+The child has that one task as its only state, so retries, timeouts, calls and clean-up happen where
+the work does. What the task adds or emits comes back with its result.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import msgspec
+
+from asyncflow.core import records as r
+from asyncflow.core.state import BRANCH, FAILED, JOIN
+from asyncflow.errors import EncodingError, Skip
+from asyncflow.machine.context import CONTEXT
+from asyncflow.machine.signature import Signature
+from asyncflow.runtime.children import spawn
+from asyncflow.runtime.scope import Scope
+from asyncflow.stores.protocol import UNLISTED
+
+
+class _Job(msgspec.Struct):
+    """The child's input."""
+
+    task: str
+    args: list[msgspec.Raw]
+    keywords: tuple[str, ...]
+    run_id: str
+    state: str
+    key: str
+    in_branch: bool
+
+
+def queue_name(machine: str, task_list: str) -> str:
+    return f"{machine}{UNLISTED}{task_list}"
+
+
+def assignment(input: bytes) -> r.Assigned:
+    job = msgspec.json.decode(input, type=_Job)
+    origin = r.Origin(job.run_id, job.state, job.key, job.in_branch)
+    return r.Assigned(job.task, tuple(map(bytes, job.args)), job.keywords, origin)
+
+
+def stand_in(signature: Signature) -> Signature:
+    proxy = copy.copy(signature)
+    proxy.override(_delegate)
+    proxy.retry = proxy.timeout = proxy.task_list = None
+    proxy.gated = False
+    return proxy
+
+
+async def _delegate(*args: Any, **kwargs: Any) -> Any:
+    attempt: Any = CONTEXT.get()
+    assert isinstance(attempt, Scope)
+    run, calls, signature = attempt.run, attempt.open_calls(), attempt.signature
+    assert signature.task.task_list is not None
+    nearest = next((scope.node.kind for scope in attempt.lineage() if scope.node.kind in (BRANCH, JOIN)), None)
+    in_branch = nearest == BRANCH or (nearest is None and bool(run.state.origin and run.state.origin.in_branch))
+    encoded = [msgspec.Raw(arg) for arg in signature.encode(args) + signature.encode_keywords(kwargs)]
+    job = _Job(
+        signature.name, encoded, tuple(kwargs), attempt.run_id, attempt.state, attempt.idempotency_key, in_branch
+    )
+    path = calls.reserve("remote", None)
+    queue = queue_name(run.plan.name, signature.task.task_list)
+    node, outcome = await spawn(calls, r.Spawned(path, queue, (msgspec.json.encode(job),), None), None, False)
+    if node.status == FAILED:
+        raise calls.failure(path, outcome.failure, signature.task.raises)
+    [output] = outcome.outputs.values()
+    if output.value is None:
+        raise Skip
+    if outcome.growth is not None:
+        attempt.open_pending("add_state").adopt(outcome.growth)
+    try:
+        return signature.result.decode(output.value)
+    except EncodingError as error:
+        raise run.stale(path, error) from None

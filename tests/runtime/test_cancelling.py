@@ -1,0 +1,243 @@
+"""Cancelling runs, and child runs."""
+
+import asyncio
+import functools
+
+import pytest
+
+from asyncflow import Client, Machine, Retry, RunCancelled, RunFailed, TaskFailed, child, current, fork, sleep, wait
+from tests.support import eventually, forever, reaches
+
+
+@pytest.fixture
+def start(start, park_after):
+    return functools.partial(start, park_after=park_after)
+
+
+async def cancelled(run):
+    await run.cancel()
+    with pytest.raises(RunCancelled):
+        await run.result()
+
+
+def saga(log, blocker, gate=None):
+    m = Machine("saga")
+
+    @m.task
+    async def note(text: str) -> None:
+        if gate and text == "undo outer" and not gate.is_set():
+            log.append("at the gate")
+            await gate.wait()
+        log.append(text)
+
+    @m.task
+    async def inner() -> None:
+        await note("do inner")
+        try:
+            await blocker()
+            await note("too far")
+        finally:
+            await note("undo inner")
+
+    @m.state
+    async def outer() -> None:
+        await note("do outer")
+        try:
+            await inner()
+        except asyncio.CancelledError:
+            if current().cancelled:
+                await note("undo outer")
+                await sleep(0.01)
+                await note("undone")
+            raise
+
+    @m.state(needs=(outer,))
+    async def after(_: None) -> None:
+        log.append("after")
+
+    return m
+
+
+BLOCKERS = [lambda: wait("never"), forever, lambda: asyncio.gather(wait("a"), sleep(99))]
+SAGA = ["do outer", "do inner", "undo inner", "undo outer", "undone"]
+
+
+@pytest.mark.parametrize("blocker", BLOCKERS, ids=["wait", "own code", "gather"])
+async def test_clean_up_runs_from_the_inside_out(start, blocker):
+    log = []
+    run = await (await start(m := saga(log, blocker))).start(m)
+    await eventually(lambda: "do inner" in log)
+    await (asyncio.sleep(0.05) if blocker is forever else run.until_waiting())
+    await cancelled(run)
+    await run.cancel()
+    assert log == SAGA
+
+
+async def test_a_cancel_sent_with_no_worker_and_interrupted_by_a_restart_cleans_up_once(start, store):
+    log, gate = [], asyncio.Event()
+    first = await start(m := saga(log, BLOCKERS[0], gate))
+    await (await first.start(m, id="x")).until_waiting()
+    await first.aclose()
+    async with Client(store()) as client:
+        await (await client.get("x")).cancel()
+    second = await start(m)
+    await eventually(lambda: "at the gate" in log)
+    assert "being cancelled" in (await (await second.get("x")).describe()).reason
+    await second.aclose()
+    gate.set()
+    with pytest.raises(RunCancelled):
+        await (await start(m)).run(m, id="x")
+    assert [entry for entry in log if entry != "at the gate"] == SAGA
+
+
+async def test_what_has_not_begun_is_not_run_to_be_cancelled(start):
+    m, log = Machine("m"), []
+
+    @m.state(retry=Retry(delay=999))
+    async def main() -> None:
+        log.append("ran")
+        raise ValueError
+
+    runtime = await start(m)
+    await cancelled(await runtime.start(m, delay=999))
+    backing_off = await runtime.start(m)
+    await backing_off.until_waiting()
+    await cancelled(backing_off)
+    assert log == ["ran"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_hundred_branches_are_cancelled_cleanly_in_debug_mode(start, streamed):
+    m, began, tidied = Machine("m"), set(), []
+    asyncio.get_running_loop().set_debug(True)
+
+    @m.task
+    async def tidy(n: int) -> None:
+        tidied.append(n)
+
+    @m.task
+    async def branch(n: int) -> None:
+        began.add(n)
+        try:
+            await (forever() if n % 2 else wait("never"))
+        finally:
+            await tidy(n)
+
+    @m.state
+    async def main() -> None:
+        try:
+            joined = fork(branch, range(500), limit=100)
+            [each async for each in joined] if streamed else await joined
+        finally:
+            await tidy(-1)
+
+    run = await (await start(m)).start(m)
+    await eventually(lambda: len(began) == 100)
+    await cancelled(run)
+    assert (sorted(tidied), tidied[-1], len(began)) == (list(range(-1, 100)), -1, 100)
+
+
+def tree(log):
+    m = Machine("tree")
+
+    @m.task
+    async def tidy() -> None:
+        log.append(current().run_id)
+
+    @m.task
+    async def sprout(_: int, depth: int) -> int:
+        return await child(m, depth)
+
+    @m.state
+    async def main(depth: int) -> int:
+        try:
+            return sum(await fork(sprout, range(3), depth - 1)) if depth else await wait("leaf")
+        except asyncio.CancelledError:
+            await tidy()
+            raise
+
+    return m
+
+
+@pytest.mark.parametrize("spawned", [2, 6, 13])
+async def test_a_tree_of_children_is_cancelled_while_it_spawns(start, spawned):
+    log = []
+    runtime = await start(m := tree(log), concurrency=2)
+    run = await runtime.start(m, 2)
+
+    async def statuses():
+        return [info.status async for info in runtime.runs()]
+
+    async def enough():
+        return len(await statuses()) >= spawned
+
+    await (run.until_waiting() if spawned == 13 else eventually(enough))
+    await cancelled(run)
+    assert set(await statuses()) == {"cancelled"}
+    assert len(log) == len(set(log)) and log[-1] == run.id
+    assert spawned < 13 or len(log) == 13
+    leaf = await runtime.start(m, 0)
+    await leaf.signal("leaf", 1)
+    assert await leaf.result() == 1
+
+
+async def test_children_give_results_and_failures_and_are_retried_with_their_parent(start):
+    parent, worker, log = Machine("parent"), Machine("worker"), []
+
+    @worker.state
+    async def work(n: int) -> tuple[int, int]:
+        log.append(n)
+        assert n != 2 and (n != 3 or log.count(3) == 3)
+        return n, n
+
+    @parent.state
+    async def main() -> list[tuple[int, int]]:
+        with pytest.raises(TaskFailed, match="AssertionError"):
+            await child(worker, 2)
+        with pytest.raises(TaskFailed, match="RunConflict"):
+            await child(worker, 9, id="shared")
+        return [await child(worker, 1, id="shared"), await child("worker", 3)]
+
+    runtime = await start(parent, worker)
+    await runtime.run(worker, 1, id="shared")
+    run = await runtime.start(parent)
+    for _ in range(2):
+        with pytest.raises(RunFailed):
+            await run.result()
+        await run.retry()
+    assert await run.result() == [(1, 1), (3, 3)]
+    assert log == [1, 2, 3, 3, 3]
+
+
+async def test_a_child_on_another_runtime_wakes_its_parent(start):
+    parent, worker = Machine("parent"), Machine("worker")
+
+    @worker.state
+    async def work() -> int:
+        return await wait("go")
+
+    @parent.state
+    async def main() -> int:
+        return await child(worker, id="kid")
+
+    run = await (await start(parent)).start(parent)
+    other = await start(worker)
+    await run.until_waiting()
+    assert "the child run 'kid'" in (await run.describe()).reason
+    await (await other.get("kid")).signal("go", 7)
+    assert await run.result() == 7
+
+
+async def test_a_rewind_cancels_the_children_that_it_forgets(start):
+    runtime = await start(m := tree([]))
+    run = await runtime.start(m, 1)
+    await run.until_waiting()
+    old = [info.id async for info in runtime.runs() if info.id != run.id]
+    await run.rewind("main")
+    for id in old:
+        await reaches(await runtime.get(id), "cancelled")
+    await run.until_waiting()
+    async for info in runtime.runs(status="waiting"):
+        if info.id != run.id:
+            await (await runtime.get(info.id)).signal("leaf", 1)
+    assert (len(old), await run.result()) == (3, 3)

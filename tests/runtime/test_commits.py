@@ -1,0 +1,237 @@
+"""What waits for the disk, and what happens when the store fails."""
+
+import asyncio
+import time
+
+import pytest
+
+from asyncflow import Machine, Runtime, StoreError, add_branch, current, fork, wait
+from asyncflow.client import committer
+from asyncflow.core.records import Done, unpack
+from asyncflow.stores import from_url
+from asyncflow.stores.protocol import Append
+from tests.support import eventually, forever, kinds
+
+
+class Tapped:
+    """A real store, with a hook around each commit."""
+
+    def __init__(self, store, around):
+        self._store = from_url(store) if isinstance(store, str) else store
+        self._around = around
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+    async def commit(self, operations, now):
+        return await self._around(operations, lambda: self._store.commit(operations, now))
+
+
+def chain(log):
+    m = Machine("m")
+
+    @m.task
+    async def step(n: int) -> int:
+        log.append((n, current().attempt))
+        return n + 1
+
+    @m.state
+    async def main() -> int:
+        return await step(await step(0)) + await wait("go")
+
+    return m
+
+
+async def test_nothing_starts_before_what_it_depends_on_is_durable(start, store):
+    m, durable = Machine("m"), set()
+
+    async def slowly(operations, commit):
+        await asyncio.sleep(0.005)
+        accepted = await commit()
+        batches = [batch for op in operations for batch in (op.batches if isinstance(op, Append) else [op.batch])]
+        durable.update(r.path if isinstance(r, Done) else "start" for batch in batches for r in unpack(batch.body))
+        return accepted
+
+    def is_durable(state):
+        return state in {path.replace("\x1f", "/").replace("\x1e", "/") for path in durable}
+
+    @m.task
+    async def step(after: str) -> str:
+        assert is_durable(after)
+        if after == "first/step#0":
+            add_branch(step, current().state)
+        return current().state
+
+    @m.state
+    async def first() -> str:
+        async for name in fork(step, [await step("start")]):
+            assert is_durable(name)
+        return "first"
+
+    m.state(step.fn, name="second", needs=(first,))
+    run = await (await start(m, store=Tapped(store(), slowly))).start(m)
+    assert is_durable("start")
+    assert is_durable(await run.result())
+
+
+@pytest.mark.parametrize("lands", [False, True], ids=["refused", "reply lost"])
+@pytest.mark.parametrize("nth", range(7))
+async def test_a_failing_commit_reaches_nobody_and_records_nothing_twice(start, store, nth, lands):
+    log, commits = [], iter(range(1000))
+
+    async def failing(operations, commit):
+        if next(commits) != nth:
+            return await commit()
+        if lands:
+            await commit()
+        raise StoreError("the disk is full")
+
+    run = await (await start(m := chain(log), store=Tapped(store(), failing))).start(m)
+    await run.until_waiting()
+    await run.signal("go", 10)
+    assert await run.result() == 12
+    assert log == [(0, 1), (1, 1)]
+    assert [kind for kind, _ in await kinds(run)].count("signalled") == 1
+
+
+async def test_producers_are_held_back_while_the_store_is_down(start, store, monkeypatch):
+    monkeypatch.setattr("asyncflow.runtime.attempt.QUEUE_BYTES", 100_000)
+    monkeypatch.setattr(committer, "QUEUE_BYTES", 100_000)
+    m, made, failures = Machine("m"), [], []
+
+    async def down_for_a_while(operations, commit):
+        if made and len(failures) < 5:
+            failures.append(len(made))
+            raise StoreError("down")
+        return await commit()
+
+    @m.task
+    async def produce(n: int) -> str:
+        made.append(n)
+        return "x" * 10_000
+
+    @m.state
+    async def main() -> int:
+        return len(await fork(produce, range(500)))
+
+    assert await (await start(m, store=Tapped(store(), down_for_a_while))).run(m) == 500
+    assert max(failures) < 15
+
+
+async def test_a_stale_owners_writes_are_refused_for_that_run_alone(start, store):
+    m, wake = Machine("m"), asyncio.Event()
+
+    @m.state
+    async def main(name: str) -> str:
+        began.append(name)
+        mine = f"{name} {began.count(name)}"
+        await wake.wait() if mine != "taken 2" else None
+        return mine
+
+    began = []
+    stale = await start(m)
+    taken, kept = await stale.start(m, "taken", id="t"), await stale.start(m, "kept")
+    await eventually(lambda: len(began) == 2)
+    other = await start(m)
+    await (await other.get("t")).rewind(main)
+    assert await other.run(m, "taken", id="t") == "taken 2"
+    wake.set()
+    assert (await taken.result(), await kept.result()) == ("taken 2", "kept 1")
+    assert (await kinds(taken)).count(("done", "main")) == 1
+
+
+async def test_leaving_lets_short_work_commit_and_hands_long_work_back(start):
+    m, log, leaving = Machine("m"), [], asyncio.Event()
+
+    @m.state
+    async def main(kind: str) -> int:
+        log.append((kind, current().attempt))
+        await (forever() if kind == "long" and not leaving.is_set() else leaving.wait())
+        return 1
+
+    first = await start(m, grace=0.3)
+    for kind in "short", "long":
+        await first.start(m, kind, id=kind)
+    await eventually(lambda: len(log) == 2)
+    asyncio.get_running_loop().call_later(0.01, leaving.set)
+    await first.aclose()
+    second = await start(m, lease=600)
+    assert [await second.run(m, kind, id=kind) for kind in ("short", "long")] == [1, 1]
+    assert log == [("short", 1), ("long", 1), ("long", 1)]
+
+
+@pytest.mark.asyncio(loop_factories=["asyncio"])
+async def test_leaving_returns_when_the_store_and_a_state_never_do(store, monkeypatch):
+    monkeypatch.setattr("asyncflow.runtime.host.CLOSING_SECONDS", 0.1)
+    m, down, give_up = Machine("m"), asyncio.Event(), asyncio.Event()
+
+    async def hanging(operations, commit):
+        return await (forever() if down.is_set() else commit())
+
+    @m.state
+    async def main() -> None:
+        down.set()
+        while not give_up.is_set():
+            try:
+                await give_up.wait()
+            except asyncio.CancelledError:
+                continue
+
+    async with asyncio.timeout(10), Runtime(m, store=Tapped(store(), hanging), grace=0.1) as runtime:
+        await runtime.start(m)
+        await down.wait()
+        unconfirmed = asyncio.create_task(runtime.start(m))
+    with pytest.raises(StoreError, match="before it confirmed"):
+        await unconfirmed
+    give_up.set()
+
+
+@pytest.mark.asyncio(loop_factories=["asyncio"])
+@pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
+async def test_a_blocked_loop_keeps_its_lease_and_the_state_is_named(start, store, caplog):
+    m, ran = Machine("m"), []
+
+    @m.state
+    async def hog() -> None:
+        ran.append(True)
+        time.sleep(1.3)
+
+    async def rival():
+        async with Runtime(m, store=store(), lease=0.6) as runtime:
+            await (await runtime.get("x")).result()
+
+    runtime = await start(m, lease=0.6)
+    await runtime.start(m, id="x", delay=0)
+    loop = asyncio.get_running_loop()
+    thread = loop.run_in_executor(None, lambda: wait_for(ran) and asyncio.run(rival()))
+    await runtime.run(m, id="x")
+    await thread
+    assert len(ran) == 1
+    assert "state 'hog' of run 'x' has blocked the event loop" in caplog.text
+
+
+def wait_for(condition):
+    while not condition:
+        time.sleep(0.01)
+    return True
+
+
+async def test_cancelling_every_task_of_the_loop_fails_no_run(store):
+    m, log = Machine("m"), []
+
+    @m.task
+    async def step() -> int:
+        log.append(True)
+        return len(log) if len(log) > 1 else await forever()
+
+    @m.state
+    async def main() -> int:
+        return await step()
+
+    async with Runtime(m, store=store()) as runtime:
+        await runtime.start(m, id="x")
+        await eventually(lambda: log)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+    async with Runtime(m, store=store()) as runtime:
+        assert await runtime.run(m, id="x") == 2
