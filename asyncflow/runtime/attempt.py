@@ -171,7 +171,7 @@ class Attempt(Scope):
             await run.durable()
         if not node.cancelled and (resting or (run.host.draining and node.looped is not None and not node.children)):
             self._napping = True
-            await run.nap(node)
+            await run.timers.nap(node)
             self._napping = False
         await run.committer.room()
 
@@ -326,7 +326,7 @@ class Attempt(Scope):
         if self._queueing:
             return (awaited := awaited_by(self.task)) is not None and not awaited.done()
         if self._napping:
-            return self.node.path in self.run.naps
+            return self.node.path in self.run.timers.naps
         owed_a_cancel = self.node.cancelled and not self.told and self._patience is not None
         return self.calls is not None and not owed_a_cancel and self.calls.is_idle()
 

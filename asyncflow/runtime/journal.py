@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _BATCH_BYTES = 256 << 10
 _BATCH_RECORDS = 1000
+_COPY_BYTES = 4096
 
 
 def resolve(future: asyncio.Future[None]) -> None:
@@ -59,6 +60,8 @@ class Journal(abc.ABC):
         if self.idle:
             self.rouse()
         data = encode(record)
+        if len(data) > _COPY_BYTES:
+            data = bytes(memoryview(data))  # the encoder leaves half as much again allocated
         apply(self.state, record)
         self._pending.append(data)
         self.committer.queued += len(data)

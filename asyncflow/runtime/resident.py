@@ -29,7 +29,8 @@ from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.children import ChildRun
 from asyncflow.runtime.forking import Forking
 from asyncflow.runtime.join import Join
-from asyncflow.runtime.journal import Journal, resolve
+from asyncflow.runtime.journal import Journal
+from asyncflow.runtime.mailbox import Mailbox
 from asyncflow.runtime.quarantine import SUSPECT
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.timers import Timers
@@ -41,9 +42,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
-
-_START = ""
-"""The timer of a delayed start."""
 
 
 class Live(Protocol):
@@ -63,6 +61,7 @@ class Resident(Journal):
     pins = 0
     """Attempts that hold or await a place under a task's `limit` or `rate`."""
     _timers: Timers | None = None
+    _mailbox: Mailbox | None = None
     _loading: asyncio.Task[None] | None = None
     _checking = False
 
@@ -73,10 +72,6 @@ class Resident(Journal):
         self.live: dict[str, Live] = {}
         self.joins: dict[int, int] = {}
         self.children: dict[str, set[ChildRun]] = {}
-        self.naps: dict[str, asyncio.Future[None]] = {}
-        self._gated: list[str] = []
-        self._mail: list[Mail] = []
-        self._seen_mail: set[int] = set()
 
     @functools.cached_property
     def reader(self) -> Reader:
@@ -121,8 +116,8 @@ class Resident(Journal):
         for node in state.nodes.values():
             if node.kind == WAIT:
                 self.arm(node)
-        mail, self._mail = self._mail, []
-        self._fold_mail(mail, math.inf if now is None else now)
+        if self._mailbox is not None:
+            self._mailbox.fold_into(self, math.inf if now is None else now)
         if missing := self.plan.missing(state):
             self.block(missing)
             return
@@ -133,40 +128,15 @@ class Resident(Journal):
         self.check_idle_soon()
 
     def receive(self, mail: list[Mail], now: float) -> None:
-        fresh = [each for each in mail if each.id not in self._seen_mail]
-        self._seen_mail = {each.id for each in mail}
+        self._mailbox = self._mailbox or Mailbox()
+        self._mailbox.add(mail)
         if self.fenced:
             self.missed_mail = True
-        elif self._loading is not None:
-            self._mail += fresh
-        elif fresh:
+        elif self._mailbox.unread and self._loading is None:
             self.rouse()
-            self._fold_mail(fresh, now)
+            self._mailbox.fold_into(self, now)
             self.react()
             self.check_idle_soon()
-
-    def _fold_mail(self, mail: list[Mail], now: float) -> None:
-        for each in mail:
-            # However late both are folded, a deadline and a signal take effect in the order of their times.
-            self.expire(min(math.nextafter(each.at, 0), now))
-            if self.fenced:
-                return
-            record = r.decode(each.body) if each.body else None
-            if record is None:
-                for child in self.children.get(each.sender or "", ()):
-                    child.nudge()
-            elif isinstance(record, r.Signalled) and (
-                objection := self.plan.objection(record.event, record.value, self.state)
-            ):
-                log.warning("run %r rejected a signal %r: %s", self.id, record.event, objection, extra=about(self.id))
-                self.write(r.Rejected(record.event, storable(objection)))
-            else:
-                self.write(record)
-            self.mark_read(each.id)
-            self.flush()
-            if isinstance(record, r.Cancelled) and record.force:
-                self.leave("running", due=0.0)
-            self._wake_waiters()
 
     # Acting on the state.
 
@@ -176,7 +146,7 @@ class Resident(Journal):
             return
         state, agenda = self.state, self.state.agenda
         if agenda.stirred:
-            self._wake_waiters()
+            self.wake_waiters()
         if agenda.cancelled:
             cancelled, agenda.cancelled = agenda.cancelled, []
             for path in cancelled:
@@ -186,18 +156,18 @@ class Resident(Journal):
                     agenda.ready.append(path)
         if agenda.ready:
             ready, agenda.ready = agenda.ready, []
-            self.after(functools.partial(self._fire, ready))
+            self.after(functools.partial(self.fire, ready))
         if not state.active:
             if closed := verdict(state):
                 self._close(closed)
             else:
                 self.check_idle_soon()
 
-    def _wake_waiters(self) -> None:
+    def wake_waiters(self) -> None:
         for woke in () if self.fenced else matches(self.state):
-            self._wake(woke)
+            self.wake(woke)
 
-    def _wake(self, woke: r.Woke) -> None:
+    def wake(self, woke: r.Woke) -> None:
         self.write(woke)
         self.after(functools.partial(self._tell_waiter, self.state.nodes[woke.path], self.state.seq))
 
@@ -207,7 +177,7 @@ class Resident(Journal):
         if turns and wait.path in turns.waiting and (wait.status, wait.settled, wait.abandoned) == (DONE, seq, 0):
             turns.offer(turns.waiting[wait.path], seq, None)
 
-    def _fire(self, paths: list[str]) -> None:
+    def fire(self, paths: list[str]) -> None:
         state, host, settled = self.state, self.host, False
         for path in paths:
             node = state.nodes.get(path)
@@ -216,8 +186,7 @@ class Resident(Journal):
             if host.draining:
                 self.held_back = True
             elif state.start_at is not None and state.start_at > host.clock.time() and not state.cancelled:
-                self._gated.append(path)
-                self._set_timer(state.start_at, 0, _START)
+                self.timers.gate(path, state.start_at)
             elif node.kind == CHILD:
                 ChildRun(self, node, None).start()
             elif node.needs and all([state.first[name].value is None for name in node.needs]):
@@ -263,54 +232,18 @@ class Resident(Journal):
 
     # Time.
 
-    def _set_timer(self, due: float, order: int, path: str) -> None:
-        if self.fenced:
-            return
-        if self._timers is None:
-            self._timers = Timers(self.host.clock, self._is_timer_set, functools.partial(self.host.ring, self))
-        self._timers.add(due, order, path)
-
-    def _is_timer_set(self, due: float, path: str) -> bool:
-        if path == _START:
-            return bool(self._gated)
-        node = self.state.nodes.get(path)
-        return node is not None and node.status == OPEN and node.due == due and (node.kind == WAIT or path in self.naps)
+    @property
+    def timers(self) -> Timers:
+        self._timers = self._timers or Timers(self)
+        return self._timers
 
     def arm(self, wait: Node) -> None:
         if wait.due is not None and wait.status == OPEN:
-            self._set_timer(wait.due, wait.added, wait.path)
-
-    async def nap(self, node: Node) -> None:
-        """Sleep until the node's next attempt or round is due."""
-        future = self.naps[node.path] = self.host.loop.create_future()
-        if node.due is not None and node.due > self.host.clock.time():
-            self._set_timer(node.due, node.added, node.path)
-        elif self.host.draining:
-            self.held_back = True
-        else:
-            resolve(future)
-        self.check_idle_soon()
-        try:
-            await future
-        finally:
-            self.naps.pop(node.path, None)
+            self.timers.arm(wait)
 
     def expire(self, now: float) -> None:
-        if self._timers is None or self.fenced:
-            return
-        for path in self._timers.expired(now):
-            self.rouse()
-            if path == _START:
-                gated, self._gated = self._gated, []
-                self._fire(gated)
-            elif path in self.naps:
-                resolve(self.naps.pop(path))
-            else:
-                self._wake(r.Woke(path))
-            self.flush()
-            if self.fenced:
-                return
-        self._timers.wind()
+        if self._timers is not None:
+            self._timers.expire(now)
 
     # Resting and leaving.
 
@@ -373,7 +306,7 @@ class Resident(Journal):
         self.host.stirs(self.id)
         self.host.restless.discard(self)
         if self._timers is not None:
-            self._timers.stop()
+            self._timers.wind()
             self._timers = None
         if self._loading is not None:
             self._loading.cancel()

@@ -1,23 +1,82 @@
-"""A run's deadlines and pauses, on one heap with one alarm."""
+"""Every delay in a run, on one heap with one alarm: deadlines, pauses between attempts, and a delayed start."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+import asyncio
 from heapq import heapify, heappop, heappush
+from typing import TYPE_CHECKING
 
-from asyncflow.clock import Alarm, Clock
+from asyncflow.clock import Alarm
+from asyncflow.core.records import Woke
+from asyncflow.core.state import OPEN, WAIT, Node
+from asyncflow.runtime.journal import resolve
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.resident import Resident
+
+_START = ""
 
 
 class Timers:
-    """Entries are not removed when they stop mattering; `is_set` says whether one still does."""
+    """An entry that stops mattering is not removed until it reaches the top, or the heap has doubled."""
 
     _alarm: Alarm | None = None
     _alarm_at: float | None = None
     _tidy_at = 64
 
-    def __init__(self, clock: Clock, is_set: Callable[[float, str], bool], ring: Callable[[], None]) -> None:
-        self._clock, self._is_set, self._ring = clock, is_set, ring
+    def __init__(self, run: Resident) -> None:
+        self._run, self._clock = run, run.host.clock
         self._heap: list[tuple[float, int, str]] = []
+        self._gated: list[str] = []
+        self.naps: dict[str, asyncio.Future[None]] = {}
 
-    def add(self, due: float, order: int, path: str) -> None:
+    def arm(self, node: Node) -> None:
+        assert node.due is not None
+        self._add(node.due, node.added, node.path)
+
+    def gate(self, path: str, until: float) -> None:
+        """Hold a state back until its run's delayed start."""
+        self._gated.append(path)
+        self._add(until, 0, _START)
+
+    async def nap(self, node: Node) -> None:
+        """Sleep until the node's next attempt or round is due, or for good if the runtime is stopping."""
+        run = self._run
+        future = self.naps[node.path] = run.host.loop.create_future()
+        if node.due is not None and node.due > self._clock.time():
+            self.arm(node)
+        elif run.host.draining:
+            run.held_back = True
+        else:
+            resolve(future)
+        run.check_idle_soon()
+        try:
+            await future
+        finally:
+            self.naps.pop(node.path, None)
+
+    def expire(self, now: float) -> None:
+        run = self._run
+        while not run.fenced and (due := self.earliest()) is not None and due <= now:
+            path = heappop(self._heap)[2]
+            run.rouse()
+            if path == _START:
+                gated, self._gated = self._gated, []
+                run.fire(gated)
+            elif path in self.naps:
+                resolve(self.naps.pop(path))
+            else:
+                run.wake(Woke(path))
+            run.flush()
+        self.wind()
+
+    def _is_set(self, due: float, path: str) -> bool:
+        if path == _START:
+            return bool(self._gated)
+        node = self._run.state.nodes.get(path)
+        return node is not None and node.status == OPEN and node.due == due and (node.kind == WAIT or path in self.naps)
+
+    def _add(self, due: float, order: int, path: str) -> None:
         if len(self._heap) > self._tidy_at:
             self._heap = [entry for entry in self._heap if self._is_set(entry[0], entry[2])]
             heapify(self._heap)
@@ -30,21 +89,14 @@ class Timers:
             heappop(self._heap)
         return self._heap[0][0] if self._heap else None
 
-    def expired(self, now: float) -> Iterator[str]:
-        while (due := self.earliest()) is not None and due <= now:
-            yield heappop(self._heap)[2]
-
     def wind(self) -> None:
-        if (due := self.earliest()) != self._alarm_at:
-            self.stop()
-            if due is not None:
-                self._alarm, self._alarm_at = self._clock.call_at(due, self._rang), due
-
-    def stop(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm = self._alarm_at = None
+        """Set the alarm for the earliest entry, or clear it if the run is fenced."""
+        due = None if self._run.fenced else self.earliest()
+        if due != self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm, self._alarm_at = None if due is None else self._clock.call_at(due, self._rang), due
 
     def _rang(self) -> None:
         self._alarm = self._alarm_at = None
-        self._ring()
+        self._run.host.ring(self._run)

@@ -1,0 +1,52 @@
+"""Folding a run's mail into it: signals, cancels, progress from other workers, and nudges from children."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from asyncflow.core import records as r
+from asyncflow.core.names import storable
+from asyncflow.logs import about, log
+from asyncflow.stores.protocol import Mail
+
+if TYPE_CHECKING:
+    from asyncflow.runtime.resident import Resident
+
+
+class Mailbox:
+    """Mail stays in the store until the commit that folds it, so a poll may bring the same again."""
+
+    def __init__(self) -> None:
+        self.unread: list[Mail] = []
+        self._seen: set[int] = set()
+
+    def add(self, mail: list[Mail]) -> None:
+        self.unread += [each for each in mail if each.id not in self._seen]
+        self._seen = {each.id for each in mail}
+
+    def fold_into(self, run: Resident, now: float) -> None:
+        unread, self.unread = self.unread, []
+        for mail in unread:
+            # However late both are folded, a deadline and a signal take effect in the order of their times.
+            run.expire(min(math.nextafter(mail.at, 0), now))
+            if run.fenced:
+                return
+            record = r.decode(mail.body) if mail.body else None
+            if record is None:
+                for child in run.children.get(mail.sender or "", ()):
+                    child.nudge()
+            else:
+                run.write(_vetted(run, record))
+            run.mark_read(mail.id)
+            run.flush()
+            if isinstance(record, r.Cancelled) and record.force:
+                run.leave("running", due=0.0)  # its code is stopped, and the next owner closes it
+            run.wake_waiters()
+
+
+def _vetted(run: Resident, record: r.Record) -> r.Record:
+    if isinstance(record, r.Signalled) and (objection := run.plan.objection(record.event, record.value, run.state)):
+        log.warning("run %r rejected a signal %r: %s", run.id, record.event, objection, extra=about(run.id))
+        return r.Rejected(record.event, storable(objection))
+    return record
