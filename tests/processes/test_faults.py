@@ -2,53 +2,26 @@
 
 import asyncio
 import contextlib
-import json
 import random
 import signal
 import sqlite3
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import psutil
 import pytest
 
 from asyncflow import Client
+from tests.processes.site import Site
 from tests.processes.worker import small, wide
 from tests.support import eventually, kinds, reaches
 
 pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
 
 
-class Site:
-    def __init__(self, folder):
-        self.folder, self.store, self.processes = folder, f"sqlite:///{folder}/store.db", []
-
-    def spawn(self, **options):
-        """The lease is far longer than a test, unless given, so no test can pass by waiting one out."""
-        command = [sys.executable, "-m", "tests.processes.worker", self.store, self.folder]
-        options = json.dumps({"lease": 3600, **options})
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        self.processes.append(subprocess.Popen([*command, options], cwd=Path(__file__).parents[2], **pipes))
-        return self.processes[-1]
-
-    async def worker(self, **options):
-        process = self.spawn(**options)
-        assert await asyncio.to_thread(process.stdout.readline) == "ready\n"
-        return process
-
-    def effects(self):
-        file = self.folder / "effects"
-        return file.read_text().splitlines() if file.exists() else []
-
-
 @pytest.fixture
 def site(tmp_path):
-    yield (site := Site(tmp_path))
-    for process in site.processes:
-        process.kill()
-        process.communicate()
+    with Site(tmp_path) as site:
+        yield site
 
 
 @pytest.fixture
