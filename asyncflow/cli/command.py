@@ -1,0 +1,81 @@
+"""What all commands share: their options, their loop, and how a signal stops them."""
+
+import asyncio
+import contextlib
+import functools
+import signal
+from collections.abc import Callable, Coroutine
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, BinaryIO
+
+import click
+
+from asyncflow.client.client import DEFAULT_STORE, Client
+from asyncflow.inspection.text import parse_json
+from asyncflow.stores import from_url
+
+Body = Callable[..., Coroutine[Any, Any, int | None]]
+
+ABSENT: Any = object()
+
+
+def command(name: str, *, stopping_is_success: bool = False) -> Callable[[Body], click.Command]:
+    """Make a command of a coroutine function, which takes `store` and `as_json` and may return an exit code."""
+
+    def decorate(body: Body) -> click.Command:
+        @functools.wraps(body)
+        def call(**options: Any) -> int | None:
+            loops = import_module("uvloop") if find_spec("uvloop") else asyncio
+            with asyncio.Runner(loop_factory=loops.new_event_loop) as runner:
+                return runner.run(_until_signalled(body(**options), stopping_is_success))
+
+        made = click.command(name)(call)
+        where = f"Where runs are kept. [default: $ASYNCFLOW_STORE, or {DEFAULT_STORE}]"
+        made.params += [
+            click.Option(["--store"], envvar="ASYNCFLOW_STORE", metavar="URL", help=where),
+            click.Option(["--json", "as_json"], is_flag=True, help="Print JSON, for scripts."),
+        ]
+        return made
+
+    return decorate
+
+
+async def _until_signalled(work: Coroutine[Any, Any, int | None], stopping_is_success: bool) -> int | None:
+    """Each signal cancels the work once. A runtime drains at the first, and gives up its grace at the second."""
+    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+    received: list[int] = []
+
+    def stop(number: int) -> None:
+        received.append(number)
+        task.cancel()
+
+    with contextlib.suppress(NotImplementedError):  # on Windows the runner turns Ctrl-C into a cancellation
+        for number in signal.SIGINT, signal.SIGTERM:
+            loop.add_signal_handler(number, stop, number)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        return 0 if stopping_is_success else 128 + received[0]
+
+
+def existing(store: str | None) -> Client:
+    """A client that will not create a database."""
+    return Client(from_url(store or DEFAULT_STORE, create=False))
+
+
+def json_options(name: str, what: str) -> Callable[[Body], Body]:
+    """`--NAME` and `--NAME-file`, which arrive as `text` and `file`."""
+    text = click.option(f"--{name}", "text", metavar="JSON", help=f"{what}.")
+    file = click.option(f"--{name}-file", "file", type=click.File("rb"), help="The same from a file; - is stdin.")
+    return lambda body: text(file(body))
+
+
+def json_given(name: str, text: str | None, file: BinaryIO | None, default: Any = None) -> Any:
+    if text is not None and file is not None:
+        raise click.UsageError(f"give --{name} or --{name}-file, not both")
+    if file is not None:
+        return parse_json(file.read(), f"the file {getattr(file, 'name', '-')!r}")
+    return default if text is None else parse_json(text, f"the {name}")

@@ -1,0 +1,148 @@
+"""The commands that keep going: `run`, `worker` and `dashboard`."""
+
+import asyncio
+import contextlib
+import shlex
+import sys
+from importlib.util import find_spec
+from typing import Any, BinaryIO
+
+import click
+
+from asyncflow.cli.command import ABSENT, command, existing, json_given, json_options
+from asyncflow.cli.output import log_to_stderr, note, say, say_json, stdout_kept_clear
+from asyncflow.cli.targets import Program, load
+from asyncflow.cli.watching import watch
+from asyncflow.client.run import Run
+from asyncflow.errors import RunConflict, RunFailed, RunNotFound
+from asyncflow.inspection.inspector import Inspector
+from asyncflow.inspection.text import one_line, preview
+from asyncflow.logs import log
+from asyncflow.machine.plan import Plan
+
+_LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+
+machine_option = click.option("--machine", metavar="NAME", help="Which machine, if the target has several.")
+
+
+async def _begin(program: Program, plan: Plan, input: Any, id: str | None, retry: bool) -> Run[Any]:
+    runtime = program.runtime
+    row = None
+    with contextlib.suppress(RunNotFound):
+        row = None if id is None else await Inspector(runtime).row(id)
+    if row is None or input is not ABSENT:
+        run: Run[Any] = await runtime.start(plan.name, None if input is ABSENT else input, id)
+    elif row.machine != plan.name:
+        raise RunConflict(f"run {id!r} belongs to machine {row.machine!r}, not {plan.name!r}")
+    else:
+        run = await runtime.get(row.id)
+    if row is not None and row.status == "failed":
+        if retry:
+            await run.retry()
+        else:
+            note(f"run {id!r} failed earlier, and nothing has run now")
+    return run
+
+
+async def _finish(program: Program, run: Run[Any], bars: bool) -> Any:
+    """The result as plain data."""
+    inspector = Inspector(program.runtime)
+    tasks = asyncio.create_task(run.result()), asyncio.create_task(watch(inspector, run.id, bars))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise click.ClickException(f"run {run.id!r} is blocked: {tasks[1].result()}")
+        tasks[0].result()
+    except asyncio.CancelledError:
+        note(f"stopping; running states may finish first. Continue with --id {one_line(shlex.quote(run.id))}")
+        raise
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return await inspector.result(run.id)
+
+
+@command("run")
+@click.argument("target")
+@json_options("input", "The run's input")
+@click.option("--id", help="The run's id. One that exists is continued.")
+@click.option("--retry", is_flag=True, help="If the run with this id has failed, retry it.")
+@machine_option
+@click.option("--log-level", type=_LEVELS, default="warning", show_default=True)
+async def run(
+    target: str,
+    text: str | None,
+    file: BinaryIO | None,
+    id: str | None,
+    retry: bool,
+    machine: str | None,
+    log_level: str,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Start a run, execute it here, and print its result."""
+    input = json_given("input", text, file, ABSENT)
+    with stdout_kept_clear(as_json):
+        async with load([target], store) as program:
+            log_to_stderr(log_level, as_json=False)
+            plan = program.plan(machine)
+            if input is not ABSENT or id is None:  # before a database is made, or another run is resumed
+                program.check_input(plan, None if input is ABSENT else input)
+            async with program.runtime:
+                started = await _begin(program, plan, input, id, retry)
+                if id is None and not as_json:
+                    note(f"started run {started.id}")
+                try:
+                    result = await _finish(program, started, bars=sys.stderr.isatty() and not as_json)
+                except RunFailed as error:
+                    if error.failure.traceback:
+                        note(error.failure.traceback.rstrip())
+                    advice = f"once that is fixed, continue with --id {shlex.quote(started.id)} --retry"
+                    raise click.ClickException(f"{error}; {advice}") from None
+    say_json(result) if as_json else say(preview(result, sys.maxsize - 1, indent=True))
+
+
+@command("worker", stopping_is_success=True)
+@click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
+@click.option("--task-list", "task_lists", metavar="NAME", multiple=True, help="Serve only this list. Repeatable.")
+@click.option("--concurrency", type=click.IntRange(1), help="The most states that run at once.")
+@click.option("--grace", type=click.FloatRange(0), metavar="SECONDS", help="How long running states get to finish.")
+@click.option("--log-level", type=_LEVELS, default="info", show_default=True)
+async def worker(
+    targets: tuple[str, ...],
+    task_lists: tuple[str, ...],
+    concurrency: int | None,
+    grace: float | None,
+    log_level: str,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Execute runs until Ctrl-C or SIGTERM, then drain."""
+    async with load(targets, store, task_lists=task_lists or None, concurrency=concurrency, grace=grace) as program:
+        log_to_stderr(log_level, as_json)
+        async with program.runtime as runtime:
+            log.info("serving %s", ", ".join(repr(machine.name) for machine in program.hosted))
+            try:
+                await runtime.serve()
+            except asyncio.CancelledError:
+                log.info("draining; signal again to stop at once")
+                raise
+
+
+@command("dashboard", stopping_is_success=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8765, show_default=True, help="0 takes a free one.")
+async def dashboard(port: int, store: str | None, as_json: bool) -> None:
+    """Serve the dashboard to this computer, and print its address."""
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise click.ClickException(
+            'the dashboard needs its extra: run `pip install ".[dashboard]"` in a checkout of asyncflow, '
+            "or `pip install starlette uvicorn`"
+        )
+    from asyncflow.dashboard.server import serve
+
+    async with existing(store) as client:
+        await serve(client, port, lambda url: say_json({"url": url}) if as_json else say(f"The dashboard is at {url}"))
+
+
+COMMANDS = [run, worker, dashboard]

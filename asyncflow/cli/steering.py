@@ -1,0 +1,129 @@
+"""The commands that change a run and return: `start`, `signal`, `cancel`, `retry` and `rewind`."""
+
+import contextlib
+from typing import Any, BinaryIO
+
+import click
+
+from asyncflow.cli.command import command, existing, json_given, json_options
+from asyncflow.cli.hosting import machine_option
+from asyncflow.cli.output import say, say_json, stdout_kept_clear
+from asyncflow.cli.targets import load
+from asyncflow.client.client import DEFAULT_STORE, Client
+from asyncflow.client.run import Run
+from asyncflow.core.names import INPUT
+from asyncflow.errors import RunFinished
+from asyncflow.inspection.inspector import Inspector
+from asyncflow.inspection.text import one_line, parse_json
+from asyncflow.stores.protocol import FINAL
+
+_delay = click.option("--delay", type=click.FloatRange(0), metavar="SECONDS", help="Take effect only after this long.")
+
+
+def _confirm(id: str, action: str, sentence: str, as_json: bool) -> None:
+    say_json({"id": id, "action": action}) if as_json else say(one_line(sentence))
+
+
+@command("start")
+@click.argument("target")
+@json_options("input", "The run's input")
+@click.option("--id", help="The run's id. Starting it twice with the same input makes one run.")
+@_delay
+@machine_option
+@click.option("--by-name", is_flag=True, help="TARGET is a machine's name. Nothing is imported or checked.")
+async def start(
+    target: str,
+    text: str | None,
+    file: BinaryIO | None,
+    id: str | None,
+    delay: float | None,
+    machine: str | None,
+    by_name: bool,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Store a run for a worker to execute, and print its id."""
+    input = json_given("input", text, file)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(stdout_kept_clear())
+        if by_name:
+            client, name = Client(store or DEFAULT_STORE), target
+        else:
+            program = await stack.enter_async_context(load([target], store, executing=False))
+            client, name = program.client(), program.plan(machine).name
+        stack.push_async_callback(client.aclose)
+        run: Run[Any] = await client.start(name, input, id, delay)
+    _confirm(run.id, "start", run.id, as_json)
+
+
+@command("signal")
+@click.argument("id")
+@click.argument("event")
+@click.argument("value", required=False)
+@json_options("value", "The event's value, in place of VALUE")
+@click.option("--key", help="A signal with a key is delivered once, however often it is sent.")
+@_delay
+async def signal(
+    id: str,
+    event: str,
+    value: str | None,
+    text: str | None,
+    file: BinaryIO | None,
+    key: str | None,
+    delay: float | None,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Raise an event in a run. VALUE is JSON, and null by default."""
+    if value is not None and text is not None:
+        raise click.UsageError("give VALUE or --value, not both")
+    given = json_given("value", text if value is None else value, file)
+    async with existing(store) as client:
+        await (await client.get(id)).signal(event, given, key, delay)
+    _confirm(id, "signal", f"sent {event!r} to run {id!r}", as_json)
+
+
+@command("cancel")
+@click.argument("id")
+@click.option("--force", is_flag=True, help="Do not let its states clean up.")
+async def cancel(id: str, force: bool, store: str | None, as_json: bool) -> None:
+    """Ask a run and its descendants to stop."""
+    async with existing(store) as client:
+        if (status := (await Inspector(client).row(id)).status) in FINAL and status != "cancelled":
+            raise RunFinished(f"run {id!r} cannot be cancelled: it is {status}")
+        await (await client.get(id)).cancel(force=force)
+    _confirm(id, "cancel", f"asked run {id!r} to stop", as_json)
+
+
+@command("retry")
+@click.argument("id")
+@click.option("--event", "events", type=(str, str), multiple=True, metavar="NAME JSON", help="Correct a value first.")
+@json_options("input", "A corrected input")
+async def retry(
+    id: str,
+    events: tuple[tuple[str, str], ...],
+    text: str | None,
+    file: BinaryIO | None,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Have only what failed in a run executed again."""
+    corrected = {name: parse_json(value, f"the value of {name!r}") for name, value in events}
+    if text is not None or file is not None:
+        corrected[INPUT] = json_given("input", text, file)
+    async with existing(store) as client:
+        await (await client.get(id)).retry(corrected)
+    _confirm(id, "retry", f"run {id!r} is queued to retry what failed", as_json)
+
+
+@command("rewind")
+@click.argument("id")
+@click.argument("state")
+async def rewind(id: str, state: str, store: str | None, as_json: bool) -> None:
+    """Have a state, and everything downstream of it, executed again."""
+    async with existing(store) as client:
+        await (await client.get(id)).rewind(state)
+    _confirm(id, "rewind", f"run {id!r} is queued to go on from {state!r}", as_json)
+
+
+COMMANDS = [start, signal, cancel, retry, rewind]

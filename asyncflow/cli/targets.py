@@ -1,0 +1,136 @@
+"""From `MODULE:NAME` on the command line to a runtime."""
+
+import contextlib
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import attrs
+import click
+
+from asyncflow.cli.needs import machines_in, with_needed
+from asyncflow.client.client import DEFAULT_STORE, Client
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.plan import Plan
+from asyncflow.runtime.runtime import Runtime
+from asyncflow.stores import from_url
+from asyncflow.stores.protocol import UNLISTED
+
+
+@attrs.frozen
+class Program:
+    """A runtime that is not open yet, and those of its machines that were asked for."""
+
+    runtime: Runtime
+    named: list[Machine[Any, Any]]
+
+    @property
+    def hosted(self) -> list[Machine[Any, Any]]:
+        return _hosted(self.runtime)
+
+    def plan(self, name: str | None) -> Plan:
+        """Of the machine with that name, or else of the only one that was asked for."""
+        runnable = [machine for machine in (self.hosted if name else self.named) if machine.states]
+        fitting = [machine for machine in runnable if name in (None, machine.name)]
+        if len(fitting) != 1:
+            lack = f"no machine {name!r}" if name else "several machines" if fitting else "no machine with states"
+            raise click.UsageError(f"the target has {lack}; choose with --machine from: {_names(runnable)}")
+        return self.runtime._catalogue.plan(fitting[0])
+
+    def check_input(self, plan: Plan, input: object) -> None:
+        self.runtime._catalogue.prepare(plan.name, input)
+
+    def client(self) -> Client:
+        """One that has the runtime's store and knows its machines' types, but executes nothing."""
+        client = Client(self.runtime._store, clock=self.runtime._clock, telemetry=self.runtime._telemetry)
+        client._catalogue = self.runtime._catalogue
+        return client
+
+
+def _hosted(runtime: Runtime) -> list[Machine[Any, Any]]:
+    return [machine for name, machine in runtime._catalogue.hosted.items() if UNLISTED not in name]
+
+
+def _names(machines: Sequence[Machine[Any, Any]]) -> str:
+    return ", ".join(machine.name for machine in machines) or "none"
+
+
+@contextlib.contextmanager
+def _blamed_on(what: str) -> Iterator[None]:
+    """Whatever the user's code raises becomes one line, with its place in that code."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        ours = str(Path(__file__).parents[1]) + os.sep
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+        frames = [frame for frame in frames if frame.filename.startswith(sys.path[0] + os.sep)]
+        place = f" ({os.path.relpath(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
+        raise click.UsageError(f"cannot load {what!r}: {type(error).__name__}: {error}{place}") from None
+
+
+def _module(name: str) -> ModuleType:
+    folder, module = Path.cwd(), name
+    if name.endswith(".py"):
+        if not Path(name).is_file():
+            raise click.UsageError(f"there is no file {name!r}")
+        folder, module = Path(name).resolve().parent, Path(name).stem
+    for each in dict.fromkeys([Path.cwd(), folder]):
+        if sys.path[:1] != [str(each)]:
+            sys.path.insert(0, str(each))
+    with _blamed_on(name):
+        return importlib.import_module(module)
+
+
+async def _resolve(target: str, store: str | None) -> Runtime | list[Machine[Any, Any]]:
+    path, colon, name = target.rpartition(":")
+    if not colon or target.endswith(".py"):
+        path, name = target, ""
+    members = vars(_module(path))
+    machines = machines_in(members.values())
+    if not name:
+        if machines := [machine for machine in machines if machine.states]:
+            return machines
+        raise click.UsageError(f"{path!r} has no machine with states")
+    # A state is often named as its machine is.
+    found = next((machine for machine in machines if machine.name == name), None)
+    found = members[name] if name in members and (not found or isinstance(members[name], Machine)) else found
+    if found is None:
+        raise click.UsageError(f"{path!r} has no {name!r}; its machines are: {_names(machines)}")
+    if inspect.isfunction(found):
+        with _blamed_on(target):
+            takes_store = store is not None and "store" in inspect.signature(found).parameters
+            found = found(store=store) if takes_store else found()
+            found = await found if inspect.isawaitable(found) else found
+    if not isinstance(found, Machine | Runtime):
+        raise click.UsageError(f"{target!r} gives a {type(found).__name__}, not a Machine or a Runtime")
+    return found if isinstance(found, Runtime) else [found]
+
+
+@contextlib.asynccontextmanager
+async def load(
+    targets: Sequence[str], store: str | None, executing: bool = True, **options: Any
+) -> AsyncIterator[Program]:
+    """`options` are for the runtime, and None where they were not given. A given `store` replaces a runtime's own."""
+    options = {name: value for name, value in options.items() if value is not None}
+    found = [await _resolve(target, store) for target in targets]
+    if runtime := next((each for each in found if isinstance(each, Runtime)), None):
+        if len(found) > 1 or options:
+            raise click.UsageError("a Runtime has its own machines and settings, so it must be given alone")
+        if store is not None:
+            runtime._store = from_url(store)
+        named = _hosted(runtime)
+    else:
+        named = [machine for each in found if isinstance(each, list) for machine in each]
+        if not executing:
+            options["task_lists"] = ()  # so that it asks for no pools
+        runtime = Runtime(*with_needed(named), store=store or DEFAULT_STORE, **options)
+    async with contextlib.AsyncExitStack() as stack:
+        for pool in runtime._settings.pools.values():
+            stack.push_async_callback(pool.aclose)
+        yield Program(runtime, named)
