@@ -1,9 +1,10 @@
 """What all commands share: their options, their loop, and how a signal stops them."""
 
 import asyncio
-import contextlib
 import functools
+import os
 import signal
+import time
 from collections.abc import Callable, Coroutine
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +19,8 @@ from asyncflow.stores import from_url
 Body = Callable[..., Coroutine[Any, Any, int | None]]
 
 ABSENT: Any = object()
+_ECHO_SECONDS = 0.1
+"""Wrappers such as `timeout` deliver one signal twice: to the process, and to its group."""
 
 
 def command(name: str, *, stopping_is_success: bool = False) -> Callable[[Body], click.Command]:
@@ -44,21 +47,36 @@ def command(name: str, *, stopping_is_success: bool = False) -> Callable[[Body],
 async def _until_signalled(work: Coroutine[Any, Any, int | None], stopping_is_success: bool) -> int | None:
     """Each signal cancels the work once. A runtime drains at the first, and gives up its grace at the second."""
     loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
-    received: list[int] = []
+    received: list[tuple[int, float]] = []
+    is_unheard = False
 
-    def stop(number: int) -> None:
-        received.append(number)
+    def hear() -> None:
+        nonlocal is_unheard
+        is_unheard = False
         task.cancel()
 
-    with contextlib.suppress(NotImplementedError):  # on Windows the runner turns Ctrl-C into a cancellation
-        for number in signal.SIGINT, signal.SIGTERM:
-            loop.add_signal_handler(number, stop, number)
+    # The loop's own signal handlers would never run while an import, standard input or a task blocks it.
+    def stop(number: int, frame: object) -> None:
+        nonlocal is_unheard
+        now = time.monotonic()
+        if received and received[-1][0] == number and now - received[-1][1] < _ECHO_SECONDS:
+            return
+        if is_unheard:
+            os._exit(128 + number)  # as good as a crash, which loses nothing
+        received.append((number, now))
+        is_unheard = True
+        loop.call_soon_threadsafe(hear)
+
+    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         return await task
     except asyncio.CancelledError:
         if not received:
             raise
-        return 0 if stopping_is_success else 128 + received[0]
+        return 0 if stopping_is_success else 128 + received[0][0]
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def existing(store: str | None) -> Client:

@@ -11,22 +11,21 @@ import click
 
 from asyncflow.cli.command import ABSENT, command, existing, json_given, json_options
 from asyncflow.cli.output import log_to_stderr, note, say, say_json, stdout_kept_clear
-from asyncflow.cli.targets import Program, load
+from asyncflow.cli.targets import Program, hosted, load_all, load_one
 from asyncflow.cli.watching import watch
 from asyncflow.client.run import Run
 from asyncflow.errors import RunConflict, RunFailed, RunNotFound
 from asyncflow.inspection.inspector import Inspector
 from asyncflow.inspection.text import one_line, preview
 from asyncflow.logs import log
-from asyncflow.machine.plan import Plan
 
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
 
 machine_option = click.option("--machine", metavar="NAME", help="Which machine, if the target has several.")
 
 
-async def _begin(program: Program, plan: Plan, input: Any, id: str | None, retry: bool) -> Run[Any]:
-    runtime = program.runtime
+async def _begin(program: Program, input: Any, id: str | None, retry: bool) -> Run[Any]:
+    runtime, plan = program.runtime, program.plan
     row = None
     with contextlib.suppress(RunNotFound):
         row = None if id is None else await Inspector(runtime).row(id)
@@ -84,13 +83,12 @@ async def run(
     """Start a run, execute it here, and print its result."""
     input = json_given("input", text, file, ABSENT)
     with stdout_kept_clear(as_json):
-        async with load([target], store) as program:
+        async with load_one(target, machine, store, executing=True) as program:
             log_to_stderr(log_level, as_json=False)
-            plan = program.plan(machine)
             if input is not ABSENT or id is None:  # before a database is made, or another run is resumed
-                program.check_input(plan, None if input is ABSENT else input)
+                program.check_input(None if input is ABSENT else input)
             async with program.runtime:
-                started = await _begin(program, plan, input, id, retry)
+                started = await _begin(program, input, id, retry)
                 if id is None and not as_json:
                     note(f"started run {started.id}")
                 try:
@@ -119,10 +117,10 @@ async def worker(
     as_json: bool,
 ) -> None:
     """Execute runs until Ctrl-C or SIGTERM, then drain."""
-    async with load(targets, store, task_lists=task_lists or None, concurrency=concurrency, grace=grace) as program:
+    async with load_all(targets, store, task_lists=task_lists or None, concurrency=concurrency, grace=grace) as runtime:
         log_to_stderr(log_level, as_json)
-        async with program.runtime as runtime:
-            log.info("serving %s", ", ".join(repr(machine.name) for machine in program.hosted))
+        async with runtime:
+            log.info("serving %s", ", ".join(repr(machine.name) for machine in hosted(runtime)))
             try:
                 await runtime.serve()
             except asyncio.CancelledError:

@@ -49,7 +49,7 @@ def _leads_to(value: Any) -> Iterable[object]:
     # Types are compared rather than instances asked, as asking would wake a lazy proxy.
     kind = type(value)
     if issubclass(kind, Machine):
-        return value.tasks.values()  # type: ignore[no-any-return]
+        return [*value.tasks.values()]
     if issubclass(kind, Task):
         return value.machine, value.fn
     if kind is functools.partial:

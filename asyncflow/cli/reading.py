@@ -11,7 +11,7 @@ from asyncflow.cli.command import command, existing
 from asyncflow.cli.hosting import machine_option
 from asyncflow.cli.mermaid import flowchart
 from asyncflow.cli.output import local, note, say, say_json, stdout_kept_clear, table
-from asyncflow.cli.targets import load
+from asyncflow.cli.targets import load_one
 from asyncflow.client.description import RunInfo
 from asyncflow.clock import to_datetime
 from asyncflow.inspection.inspector import Inspector
@@ -116,8 +116,8 @@ async def history(id: str, follow: bool, after: int | None, reverse: bool, store
 async def graph(target: str, machine: str | None, store: str | None, as_json: bool) -> None:
     """Print a machine's declared states as a Mermaid flowchart."""
     with stdout_kept_clear():
-        async with load([target], "memory://", executing=False) as program:
-            plan = program.plan(machine)
+        async with load_one(target, machine, "memory://", executing=False) as program:
+            plan = program.plan
     chart = flowchart(plan.declared)
     say_json({"machine": plan.name, "states": dict(plan.declared.states), "mermaid": chart}) if as_json else say(chart)
 

@@ -8,7 +8,7 @@ import click
 from asyncflow.cli.command import command, existing, json_given, json_options
 from asyncflow.cli.hosting import machine_option
 from asyncflow.cli.output import say, say_json, stdout_kept_clear
-from asyncflow.cli.targets import load
+from asyncflow.cli.targets import load_one
 from asyncflow.client.client import DEFAULT_STORE, Client
 from asyncflow.client.run import Run
 from asyncflow.core.names import INPUT
@@ -49,8 +49,8 @@ async def start(
         if by_name:
             client, name = Client(store or DEFAULT_STORE), target
         else:
-            program = await stack.enter_async_context(load([target], store, executing=False))
-            client, name = program.client(), program.plan(machine).name
+            program = await stack.enter_async_context(load_one(target, machine, store, executing=False))
+            client, name = program.client(), program.plan.name
         stack.push_async_callback(client.aclose)
         run: Run[Any] = await client.start(name, input, id, delay)
     _confirm(run.id, "start", run.id, as_json)

@@ -22,29 +22,18 @@ from asyncflow.runtime.runtime import Runtime
 from asyncflow.stores import from_url
 from asyncflow.stores.protocol import UNLISTED
 
+Machines = list[Machine[Any, Any]]
+
 
 @attrs.frozen
 class Program:
-    """A runtime that is not open yet, and those of its machines that were asked for."""
+    """A runtime that is not open yet, and the plan of the one machine of it that was asked for."""
 
     runtime: Runtime
-    named: list[Machine[Any, Any]]
+    plan: Plan
 
-    @property
-    def hosted(self) -> list[Machine[Any, Any]]:
-        return _hosted(self.runtime)
-
-    def plan(self, name: str | None) -> Plan:
-        """Of the machine with that name, or else of the only one that was asked for."""
-        runnable = [machine for machine in (self.hosted if name else self.named) if machine.states]
-        fitting = [machine for machine in runnable if name in (None, machine.name)]
-        if len(fitting) != 1:
-            lack = f"no machine {name!r}" if name else "several machines" if fitting else "no machine with states"
-            raise click.UsageError(f"the target has {lack}; choose with --machine from: {_names(runnable)}")
-        return self.runtime._catalogue.plan(fitting[0])
-
-    def check_input(self, plan: Plan, input: object) -> None:
-        self.runtime._catalogue.prepare(plan.name, input)
+    def check_input(self, input: object) -> None:
+        self.runtime._catalogue.prepare(self.plan.name, input)
 
     def client(self) -> Client:
         """One that has the runtime's store and knows its machines' types, but executes nothing."""
@@ -53,11 +42,11 @@ class Program:
         return client
 
 
-def _hosted(runtime: Runtime) -> list[Machine[Any, Any]]:
+def hosted(runtime: Runtime) -> Machines:
     return [machine for name, machine in runtime._catalogue.hosted.items() if UNLISTED not in name]
 
 
-def _names(machines: Sequence[Machine[Any, Any]]) -> str:
+def _names(machines: Machines) -> str:
     return ", ".join(machine.name for machine in machines) or "none"
 
 
@@ -87,7 +76,7 @@ def _module(name: str) -> ModuleType:
         return importlib.import_module(module)
 
 
-async def _resolve(target: str, store: str | None) -> Runtime | list[Machine[Any, Any]]:
+async def _resolve(target: str, store: str | None) -> Runtime | Machines:
     path, colon, name = target.rpartition(":")
     if not colon or target.endswith(".py"):
         path, name = target, ""
@@ -113,24 +102,40 @@ async def _resolve(target: str, store: str | None) -> Runtime | list[Machine[Any
 
 
 @contextlib.asynccontextmanager
-async def load(
-    targets: Sequence[str], store: str | None, executing: bool = True, **options: Any
-) -> AsyncIterator[Program]:
-    """`options` are for the runtime, and None where they were not given. A given `store` replaces a runtime's own."""
+async def _runtime(found: Runtime | Machines, store: str | None, **options: Any) -> AsyncIterator[Runtime]:
+    if not isinstance(found, Runtime):
+        found = Runtime(*with_needed(found), store=store or DEFAULT_STORE, **options)
+    elif store is not None:
+        found._store = from_url(store)
+    async with contextlib.AsyncExitStack() as stack:
+        for pool in found._settings.pools.values():
+            stack.push_async_callback(pool.aclose)
+        yield found
+
+
+@contextlib.asynccontextmanager
+async def load_all(targets: Sequence[str], store: str | None, **options: Any) -> AsyncIterator[Runtime]:
+    """`options` are for the runtime, and None where they were not given."""
     options = {name: value for name, value in options.items() if value is not None}
     found = [await _resolve(target, store) for target in targets]
-    if runtime := next((each for each in found if isinstance(each, Runtime)), None):
-        if len(found) > 1 or options:
-            raise click.UsageError("a Runtime has its own machines and settings, so it must be given alone")
-        if store is not None:
-            runtime._store = from_url(store)
-        named = _hosted(runtime)
-    else:
-        named = [machine for each in found if isinstance(each, list) for machine in each]
-        if not executing:
-            options["task_lists"] = ()  # so that it asks for no pools
-        runtime = Runtime(*with_needed(named), store=store or DEFAULT_STORE, **options)
-    async with contextlib.AsyncExitStack() as stack:
-        for pool in runtime._settings.pools.values():
-            stack.push_async_callback(pool.aclose)
-        yield Program(runtime, named)
+    given = next((each for each in found if isinstance(each, Runtime)), None)
+    if given and (found[1:] or options):
+        raise click.UsageError("a Runtime has its own machines and settings, so it must be given alone")
+    machines = [machine for each in found if isinstance(each, list) for machine in each]
+    async with _runtime(given or machines, store, **options) as runtime:
+        yield runtime
+
+
+@contextlib.asynccontextmanager
+async def load_one(target: str, name: str | None, store: str | None, *, executing: bool) -> AsyncIterator[Program]:
+    """For the target's machine of that name, or else its only one."""
+    found = await _resolve(target, store)
+    machines = [each for each in (hosted(found) if isinstance(found, Runtime) else found) if each.states]
+    fitting = [machine for machine in machines if name in (None, machine.name)]
+    if len(fitting) != 1:
+        lack = "several machines" if fitting else f"no machine {name!r}" if name else "no states"
+        choices = f"; choose with --machine from: {_names(machines)}" if machines else ""
+        raise click.UsageError(f"{target!r} has {lack}{choices}")
+    task_lists = None if executing else ()  # one that serves no list asks for no pools
+    async with _runtime(found if isinstance(found, Runtime) else fitting, store, task_lists=task_lists) as runtime:
+        yield Program(runtime, runtime._catalogue.plan(fitting[0]))

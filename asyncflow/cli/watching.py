@@ -51,7 +51,7 @@ async def watch(inspector: Inspector, id: str, bars: bool) -> str:
             report = await inspector.report(id)
             if report.status == "blocked" and time.monotonic() - began > _SETTLING:
                 return report.reason or ""
-            # Timers and counts change all the time, and are not worth a line each.
+            # The reason holds times and counts, which change too often to be worth a line each.
             waits = (
                 report.awaited,
                 report.failures,

@@ -40,8 +40,11 @@ export function region(selector, draw) {
   let drawn;
   element.show = (...data) => {
     const key = JSON.stringify(data);
-    if (key !== drawn) fill(element, draw(...data));
+    if (key === drawn) return;
     drawn = key;
+    const opened = [...element.querySelectorAll("details")].map((details) => details.open);
+    fill(element, draw(...data));
+    element.querySelectorAll("details").forEach((details, index) => (details.open ||= opened[index]));
   };
   return element;
 }

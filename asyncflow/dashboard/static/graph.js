@@ -42,13 +42,15 @@ function depthsOf(boxes) {
   return boxes.map((_, place) => depth(place));
 }
 
-function curve(from, to, skipsColumns) {
+/** An arrow goes straight on and bends at the end, or else over the top of the boxes that are `between`. */
+function curve(from, to, between) {
   const [x1, y1] = [from.offsetLeft + from.offsetWidth, from.offsetTop + from.offsetHeight / 2];
   const [x2, y2] = [to.offsetLeft - 2, to.offsetTop + to.offsetHeight / 2];
-  const head = `m-5 -4l5 4l-5 4`;
-  if (!skipsColumns) return `M${x1} ${y1}C${(x1 + x2) / 2} ${y1} ${(x1 + x2) / 2} ${y2} ${x2 - 6} ${y2}H${x2}${head}`;
-  const top = 14;
-  return `M${x1} ${y1}q16 0 16 -12V${top + 10}q0 -10 10 -10H${x2 - 30}q10 0 10 10V${y2 - 10}q0 10 10 10H${x2}${head}`;
+  const isClear = between.every((box) => y1 < box.offsetTop - 6 || y1 > box.offsetTop + box.offsetHeight + 6);
+  const way = isClear
+    ? `H${x2 - 46}C${x2 - 23} ${y1} ${x2 - 29} ${y2} ${x2 - 6} ${y2}`
+    : `q16 0 16 -12V24q0 -10 10 -10H${x2 - 30}q10 0 10 10V${y2 - 10}q0 10 10 10`;
+  return `M${x1} ${y1}${way}H${x2}m-5 -4l5 4l-5 4`;
 }
 
 export function graph(boxes, selected, select) {
@@ -58,10 +60,11 @@ export function graph(boxes, selected, select) {
   const edges = h("svg", { "aria-hidden": "true" });
   const canvas = h("div.canvas", {}, edges,
     columns.map((column) => h("div.column", {}, elements.filter((_, place) => depths[place] === column))));
+  const between = (from, to) => elements.filter((_, place) => depths[from] < depths[place] && depths[place] < depths[to]);
   const observer = new ResizeObserver(() => {
     if (!canvas.isConnected) return observer.disconnect();
     fill(edges, boxes.map((box, to) => box.after.map((from) =>
-      h("path", { d: curve(elements[from], elements[to], depths[to] - depths[from] > 1), "data-status": boxes[from].status }))));
+      h("path", { d: curve(elements[from], elements[to], between(from, to)), "data-status": boxes[from].status }))));
   });
   observer.observe(canvas);
   return canvas;

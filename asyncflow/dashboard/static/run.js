@@ -75,8 +75,8 @@ export function runPage({ run: id }, signal) {
   function draw() {
     const hasEnded = [...FINAL, "failed"].includes(run.status);
     const end = hasEnded ? run.updated : Math.max(run.updated, Date.now() / 1000);
-    const canRetry = run.status === "blocked" || (!FINAL.includes(run.status) && run.graph.some((box) => box.status === "failed"));
-    heading.show(run.machine, run.status, run.created, run.parent, run.awaited, canRetry || run.status === "failed");
+    const canRetry = ["failed", "blocked"].includes(run.status) || run.states.some((state) => state.status === "failed");
+    heading.show(run.machine, run.status, run.created, run.parent, run.awaited, canRetry);
     why.show(run.status, run.reason, run.states);
     errors.show(run.failures);
     picture.show(run.graph, selected);

@@ -1,0 +1,32 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+in_browser = pytest.mark.asyncio(loop_factories=["asyncio"])
+
+_QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@contextlib.asynccontextmanager
+async def open_page():
+    """A page in headless Chromium. A script error, an alert or a breach of the page's policy fails the test."""
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if chromium is None:
+        reason = "no chromium on PATH; install it, for example with `apt-get install chromium`"
+        (pytest.fail if os.environ.get("ASYNCFLOW_TEST_NO_SKIP") else pytest.skip)(reason)
+    expect.set_options(timeout=20_000)
+    faults = []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium, args=_QUIET)
+        page = await browser.new_page(locale="en-GB")
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: faults.append(dialog.message))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        try:
+            yield page
+        finally:
+            await browser.close()
+    assert not faults
