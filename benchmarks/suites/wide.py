@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from asyncflow import Machine, Runtime, wait
 from benchmarks.harness.bench import Bench, require
@@ -140,21 +142,25 @@ def standard_loop(bench: Bench) -> Iterator[Table]:
     yield Table(f"The standard asyncio loop, on {bench.store_name}", figures)
 
 
-def python(*arguments: str, prints: str = "") -> float:
+def python(cache: Path, *arguments: str, prints: str = "") -> float:
     """Milliseconds from starting an interpreter to its exit."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache)}
     with Stopwatch() as watch:
-        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     if done.returncode or prints not in done.stdout:
         raise ProbeFailed(f"python {' '.join(arguments)} failed:\n{done.stdout}{done.stderr}")
     return 1000 * watch.timing.seconds
 
 
 def start_up(bench: Bench) -> Iterator[Table]:
+    cache = bench.folder()
     commands = {
-        "bare": functools.partial(python, "-c", "pass"),
-        "import": functools.partial(python, "-c", "import asyncflow"),
-        "help": functools.partial(python, "-m", "asyncflow", "--help", prints="Usage"),
+        "bare": functools.partial(python, cache, "-c", "pass"),
+        "import": functools.partial(python, cache, "-c", "import asyncflow"),
+        "help": functools.partial(python, cache, "-m", "asyncflow", "--help", prints="Usage"),
     }
+    for command in commands.values():
+        command()  # compiles the bytecode, which an installed package has already
     samples = bench.interleave(commands)
     bare = Figure.median("the interpreter alone", samples["bare"], "ms")
     imports = [each - bare.value for each in samples["import"]]
