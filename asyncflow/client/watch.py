@@ -22,13 +22,13 @@ class Watch:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._loop = asyncio.get_running_loop()
-        self._waiters: dict[str, set[Ending]] = {}
+        self._waiters: dict[str, dict[Ending, None]] = {}
         self._hinted = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     def add(self, id: str) -> Ending:
         future: Ending = self._loop.create_future()
-        self._waiters.setdefault(id, set()).add(future)
+        self._waiters.setdefault(id, {})[future] = None
         if self._task is None:
             self._task = self._loop.create_task(self._look(), name="asyncflow-watch", context=contextvars.Context())
         return future
@@ -37,7 +37,7 @@ class Watch:
         if not future.cancel() and not future.cancelled():
             future.exception()  # marks it as seen
         if (waiters := self._waiters.get(id)) is not None:
-            waiters.discard(future)
+            waiters.pop(future, None)
             if not waiters:
                 del self._waiters[id]
 

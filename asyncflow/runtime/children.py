@@ -82,7 +82,7 @@ class ChildRun:
     def start(self) -> None:
         self._id = self._run.state.child_id(self._node)
         self._run.live[self._node.path] = self
-        self._run.children.setdefault(self._id, set()).add(self)
+        self._run.children.setdefault(self._id, []).append(self)
         self._task = self._run.spawn(self._follow)
 
     def on_cancel(self) -> None:
@@ -115,7 +115,7 @@ class ChildRun:
             run.check_idle_soon()
             await self._nudge
         del run.live[node.path]
-        run.children[self._id].discard(self)
+        run.children[self._id].remove(self)
         if not run.children[self._id]:
             del run.children[self._id]
         run.write(record)

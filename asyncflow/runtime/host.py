@@ -79,8 +79,8 @@ class Host(Connection):
         """Since when each waiting run has waited, oldest first."""
         self.pinned: set[str] = set()
         """Waiting runs that cannot park."""
-        self.unflushed: set[Journal] = set()
-        self.restless: set[Resident] = set()
+        self.unflushed: dict[Journal, None] = {}
+        self.restless: dict[Resident, None] = {}
         """Runs to look at again, as their code may come to rest without telling anyone."""
         self.draining = False
         self._poller = Poller(self)
@@ -178,7 +178,7 @@ class Host(Connection):
                 self.runs[id].park()
 
     def _look_again(self) -> None:
-        restless, self.restless = self.restless, set()
+        restless, self.restless = self.restless, {}
         for run in restless:
             run.check_idle_soon()
 
@@ -300,7 +300,7 @@ class Host(Connection):
         self.pinned.discard(id)
 
     def lost_or_released(self, run: Resident, accepted: bool) -> None:
-        self.unflushed.discard(run)
+        self.unflushed.pop(run, None)
         if self.runs.get(run.id) is not run:
             return
         del self.runs[run.id]

@@ -66,7 +66,7 @@ class Journal(abc.ABC):
         self._pending.append(data)
         self.committer.queued += len(data)
         if not self._marked:
-            self.host.unflushed.add(self)
+            self.host.unflushed[self] = None
 
     def rouse(self) -> None:
         self.idle, self.status, self.due = False, "running", None
@@ -79,7 +79,7 @@ class Journal(abc.ABC):
     def flush(self) -> None:
         if not self._marked:
             self._marked = True
-            self.host.unflushed.discard(self)
+            self.host.unflushed.pop(self, None)
             self.committer.mark(self)
 
     def after(self, callback: Callable[[], None]) -> None:

@@ -62,7 +62,7 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
         for child in run.state.children(node)
         if child.kind != BRANCH and child.abandoned and (unwound or child.abandoned > node.last_call)
     ]
-    reopen += {origin.path for origin in origins if origin.own and origin.calls_made == made}
+    reopen += {origin.path: None for origin in origins if origin.own and origin.calls_made == made}
     passed_on = any((origin := failures.origin_of(leaf)) and not origin.own for leaf in failures.leaves(error))
     policy = attempt.signature.retry
     if retry and policy and not (passed_on or node.cancelled or isinstance(error, task.raises)):

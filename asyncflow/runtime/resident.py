@@ -71,7 +71,7 @@ class Resident(Journal):
         self.plan, self.task_list = host.queues[queue]
         self.live: dict[str, Live] = {}
         self.joins: dict[int, int] = {}
-        self.children: dict[str, set[ChildRun]] = {}
+        self.children: dict[str, list[ChildRun]] = {}
 
     @functools.cached_property
     def reader(self) -> Reader:
@@ -123,7 +123,7 @@ class Resident(Journal):
             return
         if now is not None:
             self.expire(now)
-        self.host.unflushed.add(self)  # the store must hear that it is no longer due
+        self.host.unflushed[self] = None  # the store must hear that it is no longer due
         self.react()
         self.check_idle_soon()
 
@@ -266,7 +266,7 @@ class Resident(Journal):
         if self.idle or self.fenced:
             return
         if not self.is_at_rest():
-            self.host.restless.add(self)
+            self.host.restless[self] = None
             return
         self.idle, self.status, self.due = True, "waiting", self._timers.earliest() if self._timers else None
         if self._timers:
@@ -304,7 +304,7 @@ class Resident(Journal):
     def _fence(self) -> None:
         self.fenced, self.idle = True, False
         self.host.stirs(self.id)
-        self.host.restless.discard(self)
+        self.host.restless.pop(self, None)
         if self._timers is not None:
             self._timers.wind()
             self._timers = None

@@ -1,0 +1,204 @@
+"""Workers, a store and a clock, with everything that varies drawn from one seed."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import random
+from types import SimpleNamespace
+from unittest import mock
+
+from asyncflow import Runtime
+from asyncflow.client import committer, mending
+from asyncflow.core import checkpoint
+from asyncflow.runtime import checkpoints, forking, host, journal
+from asyncflow.stores import memory
+from tests.simulation.ledger import Ledger
+from tests.simulation.loop import Process, VirtualLoop
+from tests.simulation.store import FaultyStore
+
+LEASE = 0.3
+_EPOCH = 1_800_000_000
+
+_BOUNDS = [
+    (checkpoints, "FEWEST_RECORDS", (3, 10)),
+    (checkpoints, "AT_ONCE", (4,)),
+    (checkpoint, "PIECE", (3,)),
+    (committer, "COMMIT_BYTES", (2, 200)),
+    (journal, "_BATCH_RECORDS", (1, 3)),
+    (memory, "MAIL_LIMIT", (1, 2)),
+    (host, "WINDOW", (2,)),
+    (host, "MOST_IDLE", (0, 1)),
+    (forking, "_HELD_BYTES", (0,)),
+]
+"""Small programs reach these only if they are lowered, so each seed lowers some."""
+
+
+class _Keeper:
+    """Renews from outside the worker's process, as the real one's thread does from outside its loop."""
+
+    def __init__(self, renew, lease, name):
+        self._loop, self._renew, self._interval = asyncio.get_running_loop(), renew, lease / 3
+        with self._loop.inside(self._loop.outside):
+            self._keep()
+
+    def _keep(self):
+        self._renew()
+        self._timer = self._loop.call_later(self._interval, self._keep)
+
+    def stop(self):
+        self._timer.cancel()
+
+
+class _Faults(logging.Handler):
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def emit(self, record):
+        if record.exc_info:
+            self._world.complain(self.format(record))
+
+
+class World:
+    over = False
+
+    def __init__(self, seed):
+        self.random = chance = random.Random(seed)
+        self.loop = VirtualLoop(chance.choice((1e-6, 1e-5, 2e-4)))
+        self.memory, self.ledger = memory.Memory(), None
+        self.weather = SimpleNamespace(
+            latency=chance.choice((0, 0.001, 0.005, 0.02)),
+            hints=chance.random() < 0.5,
+            stalls=chance.choice((0, 0, 0.01)),
+            errors=chance.choice((0, 0, 0.02, 0.1)),
+            crashes=chance.choice((0, 0.01, 0.04, 0.1)),
+        )
+        self.machines, self.resources = (), {}
+        self.processes, self.workers, self.trace = [], [], []
+
+    def wall_time(self):
+        return _EPOCH + self.loop.now
+
+    def note(self, who, what):
+        self.trace.append((self.loop.now, who, what))
+
+    def complain(self, violation):
+        if not self.over:
+            self.ledger.violations.append(violation)
+
+    @contextlib.contextmanager
+    def installed(self):
+        """Take over all that the runtime could learn from the real world."""
+        logger, chance = logging.getLogger("asyncflow"), self.random
+        patches = [
+            mock.patch.multiple("time", time=self.wall_time, monotonic=self.loop.time),
+            mock.patch("time.time_ns", lambda: int(self.wall_time() * 1e9)),
+            mock.patch("os.urandom", chance.randbytes),
+            mock.patch("random.random", chance.random),
+            mock.patch.object(host, "Keeper", _Keeper),
+            mock.patch.object(mending, "_HOLD_SECONDS", 1.0),
+            mock.patch.multiple(logger, handlers=[_Faults(self)], propagate=False),
+            *[mock.patch.object(*place, chance.choice(values)) for *place, values in _BOUNDS if chance.random() < 0.3],
+        ]
+        self.loop.set_exception_handler(lambda _, context: self.complain(f"the loop was told {context}"))
+        with contextlib.ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(patch)
+            # A collection closes abandoned generators, at a moment that depends on what ran before.
+            gc.disable()
+            stack.callback(gc.enable)
+            try:
+                yield
+            finally:
+                self.over = True
+                self.loop.unwind(self.processes)
+                gc.collect(0)
+                self.loop.close()
+
+    def connect(self, name):
+        process = Process(f"{name}{len(self.processes)}")
+        process.store, process.client = FaultyStore(self, process), None
+        self.processes.append(process)
+        return process
+
+    def spawn(self, process, function, *args):
+        async def reporting():
+            try:
+                await function(*args)
+            except Exception as error:
+                logging.getLogger("asyncflow").error("%s raised", function.__name__, exc_info=error)
+
+        with self.loop.inside(process):
+            return self.loop.create_task(reporting())
+
+    # Workers, and what befalls them.
+
+    def hire(self, delay=0.0):
+        worker = self.connect("worker")
+        worker.leaving = asyncio.Event()
+        self.workers.append(worker)
+        worker.life = self.spawn(worker, self._serve, worker, delay)
+
+    async def _serve(self, worker, delay):
+        await asyncio.sleep(delay)
+        chance = self.random
+        worker.concurrency = chance.choice((1, 2, 3, 1000))
+        options = {"park_after": chance.choice((0, 0, 0.1, 30)), "grace": chance.choice((0, 0.05, 1))}
+        self.note(worker.name, f"starts with concurrency {worker.concurrency} and {options}")
+        resources = {Ledger: self.ledger, **self.resources}
+        async with Runtime(
+            *self.machines,
+            store=worker.store,
+            lease=LEASE,
+            concurrency=worker.concurrency,
+            resources=resources,
+            **options,
+        ) as worker.client:
+            await worker.leaving.wait()
+            worker.client = None
+
+    def _replace(self, worker):
+        self.workers.remove(worker)
+        self.hire(self.random.choice((0, 0.05, 0.3)))
+
+    def kill(self, worker):
+        if worker not in self.workers:
+            return False
+        self.note(worker.name, "is killed")
+        worker.stopped = worker.dead = True
+        self._replace(worker)
+        return True
+
+    def dismiss(self, worker):
+        with self.loop.inside(worker):
+            worker.leaving.set()
+
+    def restart(self, worker):
+        self.note(worker.name, "is asked to leave")
+        self.dismiss(worker)
+        self._replace(worker)
+
+    def _spell(self, worker, what):
+        """When a fault that begins now will end. Some are shorter than the lease, and some longer."""
+        seconds = self.random.uniform(0, 3 * LEASE)
+        self.note(worker.name, f"{what} for {seconds:.3f} s")
+        return self.loop.now + seconds
+
+    def block_loop(self, worker):
+        worker.stopped = True
+        self.loop.call_at(until := self._spell(worker, "stands still"), self.loop.thaw, worker)
+        return until
+
+    def freeze(self, worker):
+        worker.store.silent_until = self.block_loop(worker)
+
+    def lose_lease(self, worker):
+        worker.store.silent_until = self._spell(worker, "cannot renew")
+
+    def cut_off(self, worker):
+        worker.store.down_until = worker.store.silent_until = self._spell(worker, "is cut off")
+
+    def heal(self):
+        self.note("world", "heals")
+        self.weather.stalls = self.weather.errors = self.weather.crashes = 0
