@@ -15,8 +15,8 @@ async def starts(store, *args):
 async def purge(store, before=NOW, limit=100):
     rounds = 0
     while await store.purge(before, limit):
-        assert (rounds := rounds + 1) < 100
-    return rounds
+        rounds += 1
+        assert rounds < 100
 
 
 async def test_a_read_begins_at_the_batch_that_holds_the_record(store):
