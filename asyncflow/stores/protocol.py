@@ -87,6 +87,12 @@ class Append(Value):
     checkpoint: Checkpoint | None = None
 
     @property
+    def only_advances(self) -> bool:
+        """The commonest append: more history for a run that goes on running."""
+        plain = self.status == "running" and self.due is None and not (self.release or self.read or self.checkpoint)
+        return plain and bool(self.batches)
+
+    @property
     def next_seq(self) -> int:
         return self.batches[-1].seq + self.batches[-1].count - 1 if self.batches else self.seq
 

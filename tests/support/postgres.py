@@ -127,6 +127,11 @@ class Postgres(_Server):
         """For a driver, which would not understand `?schema=`."""
         return f"postgresql://{_USER}:{_PASSWORD}@127.0.0.1:{self.port}/postgres"
 
+    def tool(self, name, *options, input=None):
+        """The output of one of PostgreSQL's own programs, run against this server."""
+        command = [_binaries() / name, *options, f"--dbname={self.dsn}"]
+        return subprocess.run(command, input=input, stdout=subprocess.PIPE, check=True).stdout
+
     def url(self):
         """A store URL for a schema that nobody has used."""
         return f"{self.dsn}?schema=store_{next(self._schemas)}"

@@ -122,6 +122,18 @@ class PostgresStore:
                 lease.renew()
 
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
+        if (
+            len(operations) == 1
+            and isinstance(op := operations[0], Append)
+            and op.only_advances
+            and len(op.batches) == 1
+        ):
+            [batch] = op.batches
+            [(advanced,)] = await self._writer.call(
+                "advance", op.id, op.epoch, op.seq, batch.count, batch.time, batch.body, now
+            )
+            if advanced:
+                return [True]
         [(accepted,)] = await self._writer.call("commit_group", self._worker, now, *wire.pack(operations))
         if any(map(_concerns_others, operations)):
             self._hints.send()

@@ -103,10 +103,10 @@ def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, n
         row = op.id, op.epoch, op.seq, op.next_seq, now
         if op.release:
             releases.append((*row, op.status, op.reason, op.due))
-        elif op.read or op.due is not None or op.status != "running" or not op.batches:
-            updates.append((*row, op.status, op.reason, op.due))
-        else:
+        elif op.only_advances:
             advances.append(row)
+        else:
+            updates.append((*row, op.status, op.reason, op.due))
         for batch in op.batches:
             history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
         if op.read:

@@ -174,6 +174,22 @@ begin
     into accepted, ended from op;
 end $$;
 
+-- A step in sequence is a commit of one batch that changes nothing else, and waits for every microsecond of it.
+-- Whatever this does not take goes to `commit_group`.
+create or replace function advance(
+    name text, held bigint, last bigint, records integer, sealed float8, batch bytea, now float8
+) returns boolean language plpgsql as $$
+begin
+    perform durably();
+    with advanced as (
+        update runs set seq = last + records, updated = now, crashes = 0
+        where brief(id) = brief(name) and epoch = held and seq = last and status = 'running' and due is null
+        returning number
+    )
+    insert into history select number, last + 1, sealed, records, batch from advanced;
+    return found;
+end $$;
+
 -- Gives the watchers that were posted to.
 create or replace function tell_watchers(ended bigint[], now float8) returns bigint[] language plpgsql as $$
 declare

@@ -5,7 +5,7 @@ declare
     name text;
 begin
     foreach name in array array[
-        'commit_group', 'enlist', 'purge', 'renew', 'leave', 'poll', 'fetch_work', 'seize', 'announce',
+        'commit_group', 'advance', 'enlist', 'purge', 'renew', 'leave', 'poll', 'fetch_work', 'seize', 'announce',
         'get_runs', 'watched_by', 'scan', 'read_history', 'unread', 'read_checkpoint'
     ] loop
         execute format(
