@@ -43,15 +43,15 @@ class Run(Generic[Out]):
     async def result(self) -> Out:
         """Wait for the end. Raises `RunFailed` or `RunCancelled`. Cancelling this leaves the run alone."""
         connection = await self._connect()
-        closed = None
+        closed, told_to_look = None, False
         while closed is None:
             ending = connection.watch.add(self.id)
             try:
-                if not connection.holds(self.id):
+                if told_to_look or not connection.holds(self.id):
                     closed = await connection.ending(await connection.row(self.id))
                 if closed is None:
                     async with connection.clock.skipping():
-                        closed = await ending
+                        closed, told_to_look = await ending, True
             finally:
                 connection.watch.remove(self.id, ending)
         if closed.failure is not None:

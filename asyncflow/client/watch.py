@@ -23,12 +23,14 @@ class Watch:
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[str, dict[Ending, None]] = {}
+        self._newcomers: list[str] = []
         self._hinted = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     def add(self, id: str) -> Ending:
         future: Ending = self._loop.create_future()
         self._waiters.setdefault(id, {})[future] = None
+        self._newcomers.append(id)
         if self._task is None:
             self._task = self._loop.create_task(self._look(), name="asyncflow-watch", context=contextvars.Context())
         return future
@@ -53,16 +55,19 @@ class Watch:
         seen, pause, rest = None, _INTERVAL, 0.0
         try:
             while self._waiters:
+                newcomers, self._newcomers = self._newcomers, []
                 await asyncio.sleep(rest)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(pause):
                         await self._hinted.wait()
                 self._hinted.clear()
                 version = await patiently(self._store.version)
-                if version == seen:
+                # A run that seemed to be here may have been taken, and have ended before the last look.
+                ids = [id for id in newcomers if id in self._waiters] if version == seen else list(self._waiters)
+                if not ids:
                     pause = min(pause * 1.1, 0.2)
                     continue
-                seen, began, ids = version, time.monotonic(), list(self._waiters)
+                seen, began = version, time.monotonic()
                 going = {row.id for row in await patiently(self._store.get, ids) if row.status not in ENDED}
                 for id in ids:
                     if id not in going:
@@ -70,6 +75,7 @@ class Watch:
                 pause, rest = _INTERVAL, 4 * (time.monotonic() - began)
         finally:
             self._task = None
+            self._newcomers.clear()
 
     async def close(self) -> None:
         waiters, self._waiters = self._waiters, {}

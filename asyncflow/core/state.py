@@ -82,6 +82,11 @@ class Node(Stored):
     def runs_a_task(self) -> bool:
         return self.kind <= JOIN
 
+    @property
+    def cleaned_up(self) -> bool:
+        """It made calls after it was told of a cancel, which may have undone its earlier ones."""
+        return 0 < self.interrupted < self.last_call
+
 
 class Agenda(msgspec.Struct):
     """What the latest records call for. Its reader empties it; `reindex` derives it anew."""

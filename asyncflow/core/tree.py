@@ -12,6 +12,8 @@ def attach(state: RunState, node: Node) -> None:
         parent.children = {}
     parent.children[node.path] = None
     parent.last_call = state.seq
+    # Clean-up may get the path of a call that had begun, unrecorded, before a crash. It must not get its key too.
+    node.round = parent.interrupted
     state.nodes[node.path] = node
 
 
@@ -89,14 +91,15 @@ def reopen(state: RunState, call: Node) -> None:
         if not compensated(state, call):
             repair(state, call)
     elif call.cancelled and call.status in (OPEN, STOPPED):
-        if call.kind == CHILD or 0 < call.interrupted < call.last_call:
-            # Its clean-up may have undone its earlier steps.
+        if call.kind == CHILD or call.cleaned_up:
             restart(state, call)
             call.held = call.looped = None
         else:
+            # A fork's source is stopped with no record of its own, after the last call that it made.
+            told = call.interrupted or (call.last_call if call.barrier else state.seq)
             call.cancelled, call.interrupted = False, 0
             for child in state.children(call):
-                if child.cancelled and not child.abandoned and child.status != FAILED:
+                if child.abandoned > told or (child.cancelled and not child.abandoned and child.status != FAILED):
                     reopen(state, child)
         _open(state, call)
 

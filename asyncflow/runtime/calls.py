@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncflow.core import records as r
 from asyncflow.core.names import CALL, check_name, show
-from asyncflow.core.state import DONE, FAILED, OPEN, STOPPED, Node
+from asyncflow.core.state import DONE, FAILED, OPEN, STOPPED, WAIT, Node
 from asyncflow.errors import EncodingError, UsageError
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime import failures
@@ -49,6 +49,7 @@ class Calls:
         self._used: set[str] = set()
         self._unstarted: dict[str, tuple[str | None, Coroutine[Any, Any, Any] | None]] = {}
         self._watchers: dict[asyncio.Future[None], str | None] = {}
+        self._postponed: list[str] = []
 
     def reserve(self, label: str, key: str | None) -> str:
         """The path of a call that is being made."""
@@ -135,6 +136,7 @@ class Calls:
         if node.cancelled or self.turns.is_alone():
             self.launch(node, start)
         else:
+            self._postponed.append(node.path)
             self.turns.defer(functools.partial(contextvars.copy_context().run, self.launch, node, start))
 
     def expect(self, node: Node, load: Load | None = None) -> Waiter:
@@ -155,19 +157,34 @@ class Calls:
         try:
             outcome = await waiter.future
             paused = False
-            if not scope.resume(True):
-                await scope.take_slots()
+            if not scope.resume(True) and not await self.turns.queue_for_slots():
+                scope.pause()
+                scope.resume(False)
             return outcome
         except asyncio.CancelledError:
             self.forget(waiter)
             self.abandon(node)
             try:
                 if not self.run.fenced:
-                    await self._until_ended(node.path)
+                    await self._see_out(node)
             finally:
                 if paused:
                     scope.resume(False)
             raise
+
+    async def _see_out(self, node: Node) -> None:
+        """Wait for a cancelled call to end. That may race other outcomes, so it too comes in recorded order."""
+        if node.abandoned and node.kind != WAIT and self.turns.waiting and not self.scope.closed:
+            waiter = self.turns.expect(node.path, node.added)
+            waiter.leaving = True
+            if node.path not in self.live:
+                self.turns.offer(waiter, node.settled or self.run.stored, None)
+            self.run.check_idle_soon()
+            try:
+                await waiter.future
+            finally:
+                self.forget(waiter)
+        await self._until_ended(node.path)
 
     def abandon(self, node: Node) -> None:
         run = self.run
@@ -189,10 +206,11 @@ class Calls:
 
     def _tell(self, node: Node, outcome: object) -> None:
         listener = self.live.pop(node.path, None)
-        if listener is not None:
-            listener()
-        elif (waiter := self.turns.waiting.get(node.path)) and not node.abandoned and node.status != STOPPED:
+        waiter = self.turns.waiting.get(node.path)
+        if waiter and (waiter.leaving or not (listener or node.abandoned or node.status == STOPPED)):
             self.turns.offer(waiter, node.settled or self.run.stored, outcome)
+        elif listener is not None:
+            listener()
         for watcher, path in self._watchers.items():
             if path == node.path or not self.live:
                 resolve(watcher)
@@ -248,7 +266,9 @@ class Calls:
             return False
         nodes = self.run.state.nodes
         # An abandoned call waits for whatever cancelled it the first time, which may be a timer of the loop's.
-        waiters = [w for w in self.turns.waiting.values() if w.path in nodes and not nodes[w.path].abandoned]
+        waiters = [
+            w for w in self.turns.waiting.values() if w.path in nodes and (w.leaving or not nodes[w.path].abandoned)
+        ]
         return is_blocked(self.scope.task, {w.future: w.task for w in waiters} | dict.fromkeys(self._watchers))
 
     def stop(self) -> None:
@@ -256,8 +276,11 @@ class Calls:
         for watcher in self._watchers:
             watcher.cancel()
 
-    async def drain(self) -> str | None:
-        """Cancel what is left and wait for it to end. Gives a call that was never awaited, if there is one."""
+    async def drain(self, for_good: bool = False) -> str | None:
+        """Cancel what is left and wait for it to end. Gives a call that was never awaited, if there is one.
+
+        `for_good` counts the unfinished calls of earlier attempts, which this one did not reach, as left too.
+        """
         run, forgotten = self.run, None
         if self._unstarted:
             try:
@@ -270,6 +293,9 @@ class Calls:
                             call.close()
         nodes = run.state.nodes
         leftovers = [*self.turns.waiting, *self.live]
+        if self._postponed or for_good:
+            dormant = [*self._postponed, *self.turns.unasked] if for_good else self._postponed
+            leftovers += [path for path in dormant if path in nodes and nodes[path].status == OPEN]
         self.turns.stop()
         for path in leftovers:
             if path in nodes:

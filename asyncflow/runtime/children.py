@@ -146,11 +146,12 @@ class ChildRun:
         closed = await host.ending(await host.row(id))
         if closed is None:
             return None
+        if closed.status == "completed" and node.parent:
+            # Even if a cancel came too late, or a retry of the caller would do the child's work again.
+            return r.Returned(node.path, closed.outputs, closed.single, closed.growth)
         if node.cancelled:
             # A failed child has yet to read the cancel, but has nothing to clean up.
             return r.Stopped(node.path) if cancelled else None
-        if closed.status == "completed":
-            return r.Returned(node.path, closed.outputs, closed.single, closed.growth)
         if closed.failure is None:
             return self._failed("RunCancelled", f"the child run {id!r} was cancelled")
         if node.repaired and node.failure is not None and node.failure.repairs == closed.repairs:

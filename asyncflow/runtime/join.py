@@ -60,10 +60,11 @@ class Join(Scope):
         run.live[node.path] = self
         run.joins[self.depth] = run.joins.get(self.depth, 0) + 1
         recorded = [child for child in run.state.children(node) if child.kind == BRANCH and child.status == OPEN]
-        if self._fork is not None and not self.barrier.exhausted and not node.cancelled:
-            self._source = Source(self, self._fork)
-            recorded = self._source.withhold(recorded)
-            self.task = run.spawn(self._source.read)
+        if not self.barrier.exhausted:
+            self._source = Source(self)
+            if not node.cancelled:
+                recorded = self._source.withhold(recorded)
+            self.task = run.spawn(self._source.read, None if node.cancelled else self._fork)
         self._recorded += recorded
         self._note_growth()
         self.step_soon()

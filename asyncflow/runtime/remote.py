@@ -6,11 +6,13 @@ the work does. What the task adds or emits comes back with its result.
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from typing import Any
 
 import msgspec
 
+from asyncflow.client.committer import patiently
 from asyncflow.core import records as r
 from asyncflow.core.state import BRANCH, FAILED, JOIN
 from asyncflow.errors import EncodingError, Skip
@@ -51,6 +53,14 @@ def stand_in(signature: Signature) -> Signature:
     return proxy
 
 
+async def _was_undone(attempt: Scope, path: str) -> bool:
+    """Whether the cancelled child made calls that may have undone its earlier ones."""
+    host, state = attempt.run.host, attempt.run.state
+    rows = await patiently(host.store.get, [state.child_id(state.nodes[path])]) if path in state.nodes else []
+    nodes = (await patiently(host.state, rows[0])).nodes.values() if rows else ()
+    return any(node.cleaned_up or node.compensated for node in nodes)
+
+
 async def _delegate(*args: Any, **kwargs: Any) -> Any:
     attempt: Any = CONTEXT.get()
     assert isinstance(attempt, Scope)
@@ -64,7 +74,13 @@ async def _delegate(*args: Any, **kwargs: Any) -> Any:
     )
     path = calls.reserve("remote", None)
     queue = queue_name(run.plan.name, signature.task.task_list)
-    node, outcome = await spawn(calls, r.Spawned(path, queue, (msgspec.json.encode(job),), None), None, False)
+    try:
+        node, outcome = await spawn(calls, r.Spawned(path, queue, (msgspec.json.encode(job),), None), None, False)
+    except asyncio.CancelledError:
+        if attempt.told and not run.fenced and await _was_undone(attempt, path):
+            # With clean-up of its own on record, a retry begins this call afresh, under new idempotency keys.
+            await attempt.sleep(0, "cleaned up")
+        raise
     if node.status == FAILED:
         raise calls.failure(path, outcome.failure, signature.task.raises)
     [output] = outcome.outputs.values()

@@ -37,8 +37,8 @@ class Source:
     _entered = _stopped = False
     _resting: asyncio.Future[None] | None = None
 
-    def __init__(self, join: Join, fork: Fork[Any]) -> None:
-        self._join, self._fork, self._run = join, fork, join.run
+    def __init__(self, join: Join) -> None:
+        self._join, self._run = join, join.run
         self.items: list[bytes] = []
         """Read, and not yet recorded."""
         self._identities: dict[bytes, None] = {}
@@ -82,26 +82,27 @@ class Source:
             if self._entered and self._join.task is not None:
                 self._join.task.cancel()
 
-    async def read(self) -> None:
+    async def read(self, fork: Fork[Any] | None) -> None:
+        """With no `fork`, it only sees the calls of an earlier reading to their end."""
         join = self._join
         self._entered = True
         CONTEXT.set(join)
         try:
-            if not self._stopped:
-                await self._read_all()
+            if fork is not None and not self._stopped:
+                await self._read_all(fork)
         except asyncio.CancelledError as error:
             if not (self._stopped or self._run.is_doomed()):
                 self.error = error
         except Exception as error:
             self.error = error
         join.closed = True
-        if join.calls is not None:
-            await join.calls.drain()
+        if join.calls is not None or join.node.last_call:
+            await join.open_calls().drain(for_good=self._stopped)
         self.finished = True
         join.step_soon()
 
-    async def _read_all(self) -> None:
-        items = self._fork.items
+    async def _read_all(self, fork: Fork[Any]) -> None:
+        items = fork.items
         async with contextlib.AsyncExitStack() as stack:
             source: Iterator[Any] | AsyncIterator[Any]
             if isinstance(items, AsyncIterable):
@@ -111,12 +112,12 @@ class Source:
             else:
                 source = iter(items)
             left = len(items) if isinstance(items, list | tuple | range) else None
-            if self._fork.identity is None and self._join.barrier.pulled:
+            if fork.identity is None and self._join.barrier.pulled:
                 if not await self._verify(source):
                     left = 0
                 elif left is not None:
                     left -= self._join.barrier.pulled
-            await self._read_new(source, left)
+            await self._read_new(source, left, fork.identity is not None)
         for branch in self._withheld.values():
             self._run.write(r.Amended(branch.path, None))
         self.ended_unrecorded = True
@@ -160,9 +161,9 @@ class Source:
                 self._run.write(r.Amended(branch.path, (data,)))
             self._join.release(branch)
 
-    async def _read_new(self, source: Any, left: int | None) -> None:
+    async def _read_new(self, source: Any, left: int | None, has_identity: bool) -> None:
         join, run = self._join, self._run
-        barrier, has_identity = join.barrier, self._fork.identity is not None
+        barrier = join.barrier
         is_async = isinstance(source, AsyncIterator)
         while left != 0:
             while (room := join.room()) <= 0 or self._bytes > _RECORD_BYTES:

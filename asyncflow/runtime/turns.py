@@ -35,7 +35,7 @@ _UNHEEDED = 16
 
 
 class Waiter:
-    __slots__ = ("added", "future", "load", "offered", "outcome", "path", "task")
+    __slots__ = ("added", "future", "leaving", "load", "offered", "outcome", "path", "task")
 
     def __init__(
         self, path: str, added: int, future: asyncio.Future[Any], task: asyncio.Task[Any] | None, load: Load | None
@@ -44,10 +44,15 @@ class Waiter:
         self.load = load
         """Turns what is offered into what is handed over."""
         self.offered = False
+        self.leaving = False
+        """It has abandoned the call, and waits only for its end."""
         self.outcome: Any = None
 
 
 class Turns:
+    _queueing: asyncio.Task[Any] | None = None
+    """The task that has been handed an outcome, and waits for a slot to act on it."""
+
     def __init__(self, scope: Scope) -> None:
         self._scope, self._run = scope, scope.run
         self.waiting: dict[str, Waiter] = {}
@@ -95,7 +100,7 @@ class Turns:
         if waiter.offered or waiter.future.done():
             return
         waiter.offered, waiter.outcome = True, outcome
-        if self._driver is None and waiter.load is None and not self._expected and seq <= self._run.stored:
+        if not (self._driver or self._queueing or waiter.load or self._expected) and seq <= self._run.stored:
             if self._hand_over(waiter):
                 self._drive(True)
         else:
@@ -108,6 +113,27 @@ class Turns:
         """Call back once the state has blocked with no outcome left to hand over."""
         self._deferred.append(callback)
         self._drive(True)
+
+    async def queue_for_slots(self) -> bool:
+        """False if the state must go on without, since what comes next would otherwise overtake its outcome."""
+        task = self._queueing = asyncio.current_task()
+        assert task is not None
+        cancels = task.cancelling()
+        try:
+            await self._scope.take_slots()
+        except asyncio.CancelledError:
+            if self._queueing is task or task.cancelling() > cancels:
+                raise
+            return False
+        finally:
+            if self._queueing is task:
+                self._queueing = None
+        return True
+
+    def _hurry(self) -> None:
+        place, self._queueing = awaited_by(self._queueing), None
+        if place is not None:
+            place.cancel()
 
     def stop(self) -> None:
         self._deferred.clear()
@@ -134,6 +160,10 @@ class Turns:
                     for _ in range(_TICKS):
                         await asyncio.sleep(0)
                     pause, blocked = False, True
+                if self._queueing and (self._ready or self._deferred):
+                    self._hurry()
+                    pause = True
+                    continue
                 if not self._ready:
                     if not self._deferred:
                         break

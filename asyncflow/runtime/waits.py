@@ -95,6 +95,7 @@ class Timeout:
         self._timeout = await asyncio.timeout(None).__aenter__()
         self._waiter = self._calls.expect(self._node)
         self._waiter.task = None  # nobody awaits it, so the state needs time to react
+        self._waiter.added = 0  # a retry sets the timer anew, so calls in the block may be older than it is
         self._waiter.future.add_done_callback(self._expire)
         self._inside = True
 

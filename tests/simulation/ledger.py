@@ -15,8 +15,15 @@ from asyncflow.stores.protocol import Append, Create, Send
 QUARANTINED = "its worker died"
 
 
+def _here():
+    """The run that records the calling task, which for one on another task list is not `run_id`, and its key."""
+    return current().run.id, current().idempotency_key
+
+
 class Book:
     """One run's stored history, and what follows from it."""
+
+    was_blocked = False
 
     def __init__(self):
         self.records = []
@@ -45,10 +52,10 @@ class Ledger:
     def __init__(self, send_signal):
         self.books, self.violations = defaultdict(Book), []
         self._send_signal = send_signal
-        self._outcomes, self._recorded_in = {}, {}
+        self._outcomes = defaultdict(list)
         self._work_of, self._key_of, self._finished = {}, {}, set()
         self._choices, self._wanted, self._takers = {}, set(), {}
-        self._debts, self._excused, self._marks = set(), set(), Counter()
+        self._debts, self._excused, self._marks = set(), set(), defaultdict(set)
 
     def demand(self, condition, violation):
         if not condition:
@@ -72,8 +79,9 @@ class Ledger:
         else:
             fresh = book.grant == (store, operation.epoch) and operation.seq == len(book.records)
             self.demand(fresh, f"a stale write to run {id} was accepted")
-            blocked = operation.status == "blocked" and QUARANTINED not in operation.reason
-            self.demand(not blocked, f"run {id} was blocked: {operation.reason}")
+            if operation.status == "blocked":
+                book.was_blocked = True
+                self.demand(QUARANTINED in operation.reason, f"run {id} was blocked: {operation.reason}")
             if operation.release:
                 book.grant = None
         for batch in operation.batches if type(operation) is Append else [operation.batch]:
@@ -118,11 +126,11 @@ class Ledger:
         key, value = outcome["key"], outcome["value"]
         self.demand(key not in book.keys, f"the outcome of {show(path)} of run {id} was recorded twice")
         book.keys.add(key)
-        if key not in self._outcomes:
-            self._outcomes[key], self._recorded_in[key] = value, id
-            self._finished.add(work := self._work_of[key])
+        self._outcomes[key].append(value)
+        if work := self._work_of.get((id, key)):
+            self._finished.add(work)
             if work[1] == "mark":
-                self._marks[value] += 1
+                self._marks[value].add(key)
         if CALL not in path:
             book.outputs[path] = value
 
@@ -130,11 +138,12 @@ class Ledger:
 
     def began(self, task, step, args):
         key, work = current().idempotency_key, (current().run_id, task, step, args)
-        self.demand(self._work_of.setdefault(key, work) == work, f"{work} has the key of {self._work_of[key]}")
+        other = self._work_of.setdefault(_here(), work)
+        self.demand(other == work, f"{work} has the key of {other}")
         self.demand(self._key_of.setdefault(work, key) == key or self.reset, f"the key of {work} changed")
-        if key in self._outcomes:
+        if key in self.books[id := _here()[0]].keys:
             # A worker that has lost the run cannot know what has finished since.
-            id, store = self._recorded_in[key], asyncio.get_running_loop().process.store
+            store = asyncio.get_running_loop().process.store
             self.demand(not store.knows_that_it_owns(id), f"{current().state} of run {id} ran after it had finished")
 
     def needs_finished(self, task, step, args):
@@ -142,23 +151,23 @@ class Ledger:
         self.demand(work in self._finished, f"{current().state} began before {work} was durable")
 
     def consumed(self, outcome):
-        durable = outcome["key"] in self._outcomes and self._outcomes[outcome["key"]] == outcome["value"]
+        durable = outcome["value"] in self._outcomes[outcome["key"]]
         self.demand(durable, f"{current().state} was handed {outcome}, which is not durable")
 
     def chose(self, step, x, value):
         """Where timing decides, every rerun must see what the first did."""
-        first = self._choices.setdefault((current().idempotency_key, step.id, x), value)
+        first = self._choices.setdefault((_here(), step.id, x), value)
         self.demand(first == value, f"a rerun of {current().state} saw {value} at step {step.id}, and not {first}")
         return value
 
     def wants(self, step, x):
-        if (place := (current().idempotency_key, step.id, x)) not in self._wanted:
+        if (place := (_here(), step.id, x)) not in self._wanted:
             self._wanted.add(place)
             self._send_signal(current().run_id, step.event)
 
     def woke(self, step, x, value):
         if value != "late":
-            place, book = (current().idempotency_key, step.id, x), self.books[current().run_id]
+            place, book = (_here(), step.id, x), self.books[current().run_id]
             self.demand(self._takers.setdefault(value, place) == place, f"two waits consumed the signal {value}")
             self.demand(book.signals[json.dumps(value).encode()], f"the signal {value} was seen before it was durable")
         return self.chose(step, x, value)
@@ -175,4 +184,5 @@ class Ledger:
     def check_clean_ups(self):
         for debt in sorted(self._debts):
             allowed = (0, 1) if self.dropped or debt in self._excused else (1,)
-            self.demand(self._marks[debt] in allowed, f"the clean-up {debt!r} was done {self._marks[debt]} times")
+            times = len(self._marks[debt])
+            self.demand(times in allowed, f"the clean-up {debt!r} was done {times} times")

@@ -39,7 +39,7 @@ class Scenario:
         self._inputs = {f"run{number}": number for number in range(self._random.choice((1, 1, 2)))}
         self._operator = world.connect("operator")
         self._errands, self._numbers = [], itertools.count()
-        self._asked, self._acknowledged, self._signals = Counter(), Counter(), set()
+        self._asked, self._cancelled, self._signals = Counter(), set(), set()
 
     def play(self):
         world = self.world
@@ -132,15 +132,20 @@ class Scenario:
         run = await client.get(id)
         self._asked[id, r.Cancelled] += 1
         await run.cancel(force=self._random.random() < 0.15)
-        self._acknowledged[id, r.Cancelled] += self.world.memory.runs[id].row.status not in FINAL
+        if not any(type(each) is r.Closed and each.status in FINAL for each in self._ledger.books[id].records):
+            self._cancelled.add(id)
 
     async def _mend(self, id, kind, request):
         self._asked[id, kind] += 1
+        records = self._ledger.books[id].records
+        before = len(records)
         try:
             await request
         except (UsageError, RunFinished):
             return False
-        self._acknowledged[id, kind] += 1
+        # Like requests that overlap may land as one, and a retry may only unblock.
+        landed = any(type(record) is kind for record in records[before:])
+        assert landed or (kind is r.Retried and self._ledger.books[id].was_blocked), f"run {id} was not {kind.__name__}"
         return True
 
     async def _retry(self, client, id):
@@ -192,7 +197,9 @@ class Scenario:
             if not await self._until(lambda: self._is_quiet() or blocked(), _PATIENCE):
                 unsettled = [(row.id, row.status) for row in self._rows() if row.status not in ENDED]
                 moved = sum(row.seq for row in self._rows()) > progress and self.world.loop.now < 3 * _PATIENCE
-                assert moved, f"never settled: {unsettled or self._errands}"
+                assert moved, (
+                    f"never settled: {unsettled or [(each.name, task.get_name()) for each, task in self._errands]}"
+                )
                 continue
             stopped = blocked() or [row for row in self._rows() if row.id in self._inputs and row.status == "failed"]
             if not stopped:
@@ -209,13 +216,12 @@ class Scenario:
             book, status = ledger.books[id], runs[id].row.status
             for kind in (r.Rewound, r.Retried, r.Cancelled):
                 assert book.count(kind) <= self._asked[id, kind], f"run {id} was {kind.__name__} more than was asked"
-            assert book.count(r.Rewound) >= self._acknowledged[id, r.Rewound], f"a rewind of run {id} was lost"
             if status == "cancelled":
                 assert book.count(r.Cancelled), f"run {id} is cancelled for no reason"
                 continue
             unread = [r.decode(mail.body) for _, mail in runs[id].inbox.values() if mail.body]
             too_late = any(type(record) is r.Cancelled for record in unread)
-            assert too_late or not self._acknowledged[id, r.Cancelled], f"a cancel of run {id} was lost"
+            assert too_late or id not in self._cancelled, f"a cancel of run {id} was lost"
             model = Model(self.program)
             model.check_states(input, book.outputs)
             for name, step, x in model.added:
@@ -238,7 +244,7 @@ class Scenario:
             return [
                 (worker.name, *held)
                 for worker, host in hosts
-                if any(held := (worker.concurrency - host.slots.free, host.committer.queued, list(host.runs)))
+                if any(held := (worker.concurrency - host.slots.free, host.committer.queued, host.active))
             ]
 
         def tasks():

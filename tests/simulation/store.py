@@ -34,10 +34,6 @@ class FaultyStore(MemoryStore):
 
         await super().open(lease, pass_on)
 
-    def renew(self):
-        if self._world.loop.now >= self.silent_until and not self._process.dead:
-            super().renew()
-
     def knows_that_it_owns(self, id):
         return self._world.ledger.books[id].grant == (self, self._epochs.get(id))
 

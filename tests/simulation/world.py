@@ -39,11 +39,13 @@ class _Keeper:
 
     def __init__(self, renew, lease, name):
         self._loop, self._renew, self._interval = asyncio.get_running_loop(), renew, lease / 3
+        self._worker = self._loop.process
         with self._loop.inside(self._loop.outside):
             self._keep()
 
     def _keep(self):
-        self._renew()
+        if self._loop.now >= self._worker.store.silent_until and not self._worker.dead:
+            self._renew()
         self._timer = self._loop.call_later(self._interval, self._keep)
 
     def stop(self):
@@ -130,7 +132,7 @@ class World:
                 logging.getLogger("asyncflow").error("%s raised", function.__name__, exc_info=error)
 
         with self.loop.inside(process):
-            return self.loop.create_task(reporting())
+            return self.loop.create_task(reporting(), name=function.__name__)
 
     # Workers, and what befalls them.
 
@@ -144,7 +146,7 @@ class World:
         await asyncio.sleep(delay)
         chance = self.random
         worker.concurrency = chance.choice((1, 2, 3, 1000))
-        options = {"park_after": chance.choice((0, 0, 0.1, 30)), "grace": chance.choice((0, 0.05, 1))}
+        options = {"park_after": chance.choice((0, 0, 0.1, 9999)), "grace": chance.choice((0, 0.05, 1))}
         self.note(worker.name, f"starts with concurrency {worker.concurrency} and {options}")
         resources = {Ledger: self.ledger, **self.resources}
         async with Runtime(
