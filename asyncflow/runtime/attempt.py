@@ -304,6 +304,7 @@ class Attempt(Scope):
         if self.told or self.closed or run.fenced or self.task is None:
             return
         if any(run.state.nodes[path].cancelled or path in calls.turns.waiting for path in calls.live):
+            self._release()  # they may need the slot to clean up
             return
         # A rerun must first get as far as it was when the cancel came.
         before = node.interrupted or run.state.seq + 1

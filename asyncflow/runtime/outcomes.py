@@ -65,7 +65,8 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
     reopen += {origin.path: None for origin in origins if origin.own and origin.calls_made == made}
     passed_on = any((origin := failures.origin_of(leaf)) and not origin.own for leaf in failures.leaves(error))
     policy = attempt.signature.retry
-    if retry and policy and not (passed_on or node.cancelled or isinstance(error, task.raises)):
+    # A cancel that has not reached it yet costs it no attempts, as a repair of its caller may go on with it.
+    if retry and policy and not (passed_on or node.interrupted or isinstance(error, task.raises)):
         pause = policy.pause(error, node.failures + 1)
         if pause is not None:
             log.info(

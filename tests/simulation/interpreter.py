@@ -180,7 +180,7 @@ def start(step, x):
             return sleep(step.seconds)
         case "wait":
             resource(Ledger).wants(step, x)
-            return wait(step.event, timeout=step.timeout)
+            return wait(*step.events, timeout=step.timeout)
 
 
 def finish(step, x, outcome):
@@ -213,7 +213,12 @@ async def series(step, x):
 
 async def gather(step, x):
     may_be_late = any(each.kind == "wait" and each.timeout is not None for each in step.parts)
-    outcomes = await asyncio.gather(*[start(each, x) for each in step.parts], return_exceptions=may_be_late)
+    if step.group and not may_be_late:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(start(each, x)) for each in step.parts]
+        outcomes = [task.result() for task in tasks]
+    else:
+        outcomes = await asyncio.gather(*[start(each, x) for each in step.parts], return_exceptions=may_be_late)
     return [finish(each, x, outcome) for each, outcome in zip(step.parts, outcomes, strict=True)]
 
 
@@ -237,6 +242,8 @@ async def within_time(step, x):
         async with timeout(step.seconds):
             value = [await evaluate(step.body, x)]
     except TimeoutError:
+        if step.escapes and current().attempt == 1:
+            raise
         value = "expired"
     return resource(Ledger).chose(step, x, value)
 
@@ -252,6 +259,8 @@ async def guard(step, x):
         raise
     finally:
         try:
+            if step.finish:
+                await evaluate(step.finish, x)
             opened(await mark(step.id, x, debt))
         except asyncio.CancelledError:
             # As in plain asyncio, a first cancel may land on the clean-up itself, and so may a timeout.

@@ -163,7 +163,7 @@ class Ledger:
     def wants(self, step, x):
         if (place := (_here(), step.id, x)) not in self._wanted:
             self._wanted.add(place)
-            self._send_signal(current().run_id, step.event)
+            self._send_signal(current().run_id, step.events)
 
     def woke(self, step, x, value):
         if value != "late":

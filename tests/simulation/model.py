@@ -30,7 +30,7 @@ class Model:
         return value is None
 
     def _wait(self, step, x, value):
-        return step.timeout is not None if value == "late" else value.startswith(step.event)
+        return step.timeout is not None if value == "late" else value.startswith(tuple(step.events))
 
     def _call(self, step, x, value):
         return self.check(step.body, x, value)

@@ -17,6 +17,10 @@ def mix(*values):
     return zlib.crc32(repr(values).encode())
 
 
+def _in_task(within, **more):
+    return within - {"timeout", "retried"} | {name for name, holds in more.items() if holds}
+
+
 class Program:
     """`steps` are numbered, since only their numbers travel as arguments. `states` is the declared graph."""
 
@@ -25,13 +29,13 @@ class Program:
         self.steps, self.states = [], []
         # Leaving some kinds out altogether makes the rest meet each other more often.
         self._kinds = {kind for kind in (*_LEAVES, *_CALLS, *_BLOCKS) if kind == "work" or random.random() < 0.65}
-        self._breaks = random.random() < 0.3
+        self._breaks = random.random() < 0.4
         self.compensates = self._breaks and "guard" in self._kinds
         count = random.choice((1, 1, 2, 3, 4))
         for number in range(count):
             needs = [state.name for state in self.states if random.random() < 0.5]
             skip = random.choice((None,) * 8 + ("when", "raise"))
-            body = self._step(random.randint(1, 3 if count > 2 else 4), frozenset())
+            body = self._step(random.randint(2, 3 if count > 2 else 4), frozenset())
             self.states.append(SimpleNamespace(name=f"s{number}", needs=needs, skip=skip, body=body))
 
     def __str__(self):
@@ -60,23 +64,23 @@ class Program:
         return {"seconds": self._random.choice(_DEADLINES)}
 
     def _wait(self, depth, within):
-        return {"event": self._random.choice(EVENTS), "timeout": self._random.choice((None, None, *_DEADLINES))}
+        events = self._random.sample(EVENTS, self._random.choice((1, 1, 2)))
+        return {"events": events, "timeout": self._random.choice((None, None, *_DEADLINES))}
 
     def _call(self, depth, within):
         remote = self._chance(0.15)
-        body = self._step(depth, within - {"timeout"} | ({"remote"} if remote else set()))
+        body = self._step(depth, _in_task(within, retried=True, remote=remote))
         return {"body": body, "remote": remote, "failures": self._random.choice((0, 0, 1, 2))}
 
     def _child(self, depth, within):
-        return {"body": self._step(depth, within - {"timeout", "remote"})}
+        return {"body": self._step(depth, _in_task(within) - {"remote"})}
 
     def _loop(self, depth, within):
-        body = self._step(depth, within - {"timeout"})
+        body = self._step(depth, _in_task(within))
         return {"body": body, "rounds": self._random.randint(2, 3), "after": self._random.choice((None, 0.02))}
 
     def _grow(self, depth, within):
-        # An added state belongs to the run, so a failure in it is beyond the reach of any handler here.
-        return {"body": self._step(depth, within - {"timeout"}), "failures": self._random.choice((0, 1))}
+        return {"body": self._step(depth, _in_task(within)), "failures": self._random.choice((0, 1))}
 
     def _series(self, depth, within):
         # Time spent outside durable calls is not recorded, so inside a timeout it would decide the outcome.
@@ -84,19 +88,27 @@ class Program:
         return {"parts": [self._step(depth, within) for _ in range(self._random.randint(2, 3))], "pause": pause}
 
     def _gather(self, depth, within):
-        return {"parts": [self._step(depth, within, blocks=False) for _ in range(self._random.randint(2, 3))]}
+        parts = [self._step(depth, within, blocks=False) for _ in range(self._random.randint(2, 3))]
+        return {"parts": parts, "group": self._chance(0.4)}
 
     def _race(self, depth, within):
-        return {**self._gather(depth, within), "awaits_losers": self._chance(0.5)}
+        return {**self._gather(depth, within), "group": None, "awaits_losers": self._chance(0.5)}
 
     def _timeout(self, depth, within):
-        return {"body": self._step(depth, within | {"timeout"}), "seconds": self._random.choice(_DEADLINES)}
+        return {
+            "body": self._step(depth, within - {"retried"} | {"timeout"}),
+            "seconds": self._random.choice(_DEADLINES),
+            "escapes": "retried" in within and self._chance(0.5),
+        }
 
     def _guard(self, depth, within):
-        return {"body": self._step(depth, within), "timed": "timeout" in within}
+        within -= {"retried"}
+        # A failure here would take the place of whatever is being cleaned up after.
+        finish = self._step(min(depth, 1), within | {"handler"}, blocks=False) if self._chance(0.3) else None
+        return {"body": self._step(depth, within), "timed": "timeout" in within, "finish": finish}
 
     def _catch(self, depth, within):
-        return {"body": self._step(depth, within - {"timeout"} | {"handler"})}
+        return {"body": self._step(depth, _in_task(within, handler=True))}
 
     def _fork(self, depth, within):
         random = self._random
@@ -118,12 +130,12 @@ class Program:
             "identity": self._chance(0.25),
             "adds_by_call": self._chance(0.3),
             "failures": random.choice((0, 0, 0, 1)),
-            "body": self._step(depth - (total > 3), within - {"timeout"} | ({"handler"} if handles else set())),
+            "body": self._step(depth - (total > 3), _in_task(within, retried=True, handler=handles)),
             "each": self._step(0, within) if use in ("iterate", "leave") and self._chance(0.4) else None,
         }
 
 
 def _shown(step, depth):
     fields = {name: value for name, value in vars(step).items() if value and name not in ("kind", "id")}
-    beneath = [*fields.pop("parts", ()), *[fields.pop(name) for name in ("body", "each") if name in fields]]
+    beneath = [*fields.pop("parts", ()), *[fields.pop(name) for name in ("body", "each", "finish") if name in fields]]
     return "\n".join([f"{'  ' * depth}{step.id} {step.kind} {fields}", *[_shown(each, depth + 1) for each in beneath]])

@@ -71,6 +71,8 @@ class Scenario:
         requests = [self._cancel, self._retry, self._rewind, self._early_signal]
         mischief = [each for each in faults + requests if random.random() < 0.5]
         pace = random.choice((0.02, 0.1, 0.3))
+        # Faults that all came before the first claim would find nothing to break.
+        await self._until(lambda: any(book.calls for book in self._ledger.books.values()), random.choice((0, 1, 1)))
         for _ in range(random.randint(0, 8) if mischief else 0):
             await asyncio.sleep(random.uniform(0, pace))
             if (act := random.choice(mischief)) in faults:
@@ -108,12 +110,13 @@ class Scenario:
             self._ask(self._random.choice(self.world.workers), request, *args, delay=delay)
         self._ask(self._operator, request, *args, delay=delay + self._random.choice((0, 0.03)), insist=True)
 
-    def _post(self, id, event):
+    def _post(self, id, events):
+        event = self._random.choice(events)
         value = f"{event}{next(self._numbers)}"
         self._insist(self._signal, id, event, value, delay=self._random.choice((0, 0.01, 0.05, 0.2)))
 
     async def _start(self, client, id):
-        run = await client.start(self._machine, self._inputs[id], id=id)
+        run = await client.start(self._machine, self._inputs[id], id=id, delay=self._random.choice((None, None, None, 0.05)))
         assert self._ledger.books[id].records, f"the start of {id} was acknowledged before it was stored"
         with contextlib.suppress(RunFailed, RunCancelled):
             result = await run.result()
@@ -126,7 +129,7 @@ class Scenario:
             self._signals.add((id, json.dumps(value).encode()))
 
     async def _early_signal(self, client, id):
-        self._post(id, self._random.choice(EVENTS))
+        self._post(id, EVENTS)
 
     async def _cancel(self, client, id):
         run = await client.get(id)
