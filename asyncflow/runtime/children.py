@@ -159,6 +159,8 @@ class ChildRun:
                 await mend(host, id, r.Retried(), plan)
                 return None
             except (UsageError, RunFinished) as refusal:
+                if await host.ending(await host.row(id)) != closed:
+                    return await self._look()  # someone else has mended it meanwhile
                 return self._failed("UsageError", str(refusal), closed.repairs)
         return r.Failed(node.path, msgspec.structs.replace(closed.failure, repairs=closed.repairs))
 

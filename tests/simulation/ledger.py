@@ -49,9 +49,9 @@ class Ledger:
     dropped = False
     """Whether work has been dropped without its clean-up, by a rewind or a forced cancel."""
 
-    def __init__(self, send_signal):
+    def __init__(self, send_signal, on_choice):
         self.books, self.violations = defaultdict(Book), []
-        self._send_signal = send_signal
+        self._send_signal, self._on_choice = send_signal, on_choice
         self._outcomes = defaultdict(list)
         self._work_of, self._key_of, self._finished = {}, {}, set()
         self._choices, self._wanted, self._takers = {}, set(), {}
@@ -156,7 +156,9 @@ class Ledger:
 
     def chose(self, step, x, value):
         """Where timing decides, every rerun must see what the first did."""
-        first = self._choices.setdefault((_here(), step.id, x), value)
+        if (place := (_here(), step.id, x)) not in self._choices:
+            self._on_choice()
+        first = self._choices.setdefault(place, value)
         self.demand(first == value, f"a rerun of {current().state} saw {value} at step {step.id}, and not {first}")
         return value
 

@@ -34,7 +34,7 @@ class Scenario:
         world, self._random = self.world, self.world.random
         self.program = Program(self._random)
         self._machine = machine_for(self.program)
-        self._ledger = world.ledger = Ledger(self._post)
+        self._ledger = world.ledger = Ledger(self._post, world.ambush)
         world.machines, world.resources = (self._machine, library), {Program: self.program}
         self._inputs = {f"run{number}": number for number in range(self._random.choice((1, 1, 2)))}
         self._operator = world.connect("operator")
@@ -111,12 +111,15 @@ class Scenario:
         self._ask(self._operator, request, *args, delay=delay + self._random.choice((0, 0.03)), insist=True)
 
     def _post(self, id, events):
-        event = self._random.choice(events)
-        value = f"{event}{next(self._numbers)}"
-        self._insist(self._signal, id, event, value, delay=self._random.choice((0, 0.01, 0.05, 0.2)))
+        """One of each, so that a wait for either never takes the last that another could use."""
+        for event in events:
+            value = f"{event}{next(self._numbers)}"
+            self._insist(self._signal, id, event, value, delay=self._random.choice((0, 0.01, 0.05, 0.2)))
 
     async def _start(self, client, id):
-        run = await client.start(self._machine, self._inputs[id], id=id, delay=self._random.choice((None, None, None, 0.05)))
+        run = await client.start(
+            self._machine, self._inputs[id], id=id, delay=self._random.choice((None, None, None, 0.05))
+        )
         assert self._ledger.books[id].records, f"the start of {id} was acknowledged before it was stored"
         with contextlib.suppress(RunFailed, RunCancelled):
             result = await run.result()

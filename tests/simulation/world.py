@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import random
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -75,6 +76,7 @@ class World:
             stalls=chance.choice((0, 0, 0.01)),
             errors=chance.choice((0, 0, 0.02, 0.1)),
             crashes=chance.choice((0, 0.01, 0.04, 0.1)),
+            ambushes=chance.choice((0, 0, 0.1, 0.5)),
         )
         self.machines, self.resources = (), {}
         self.processes, self.workers, self.trace = [], [], []
@@ -114,8 +116,9 @@ class World:
                 yield
             finally:
                 self.over = True
-                self.loop.unwind(self.processes)
-                gc.collect(0)
+                with warnings.catch_warnings(action="ignore"):  # of what the dead had not yet awaited
+                    self.loop.unwind(self.processes)
+                    gc.collect(0)
                 self.loop.close()
 
     def connect(self, name):
@@ -172,6 +175,11 @@ class World:
         self._replace(worker)
         return True
 
+    def ambush(self):
+        """The worst time to die is just after acting on an outcome, before what followed from it is stored."""
+        if self.random.random() < self.weather.ambushes:
+            self.kill(self.loop.process)
+
     def dismiss(self, worker):
         with self.loop.inside(worker):
             worker.leaving.set()
@@ -203,4 +211,4 @@ class World:
 
     def heal(self):
         self.note("world", "heals")
-        self.weather.stalls = self.weather.errors = self.weather.crashes = 0
+        self.weather.stalls = self.weather.errors = self.weather.crashes = self.weather.ambushes = 0
