@@ -89,7 +89,9 @@ class Program:
 
     def _gather(self, depth, within):
         parts = [self._step(depth, within, blocks=False) for _ in range(self._random.randint(2, 3))]
-        return {"parts": parts, "group": self._chance(0.4)}
+        # On Python 3.11 a failed task group leaves its task counted as cancelled, so even asyncio's own timeout
+        # around it would raise CancelledError.
+        return {"parts": parts, "group": self._chance(0.4) and not (self._breaks and "timeout" in within)}
 
     def _race(self, depth, within):
         return {**self._gather(depth, within), "group": None, "awaits_losers": self._chance(0.5)}
