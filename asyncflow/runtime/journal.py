@@ -76,6 +76,10 @@ class Journal(abc.ABC):
         """Delete the mail in the commit that holds what has been written so far."""
         self._read.append((self.state.seq, mail))
 
+    def folded_mail(self) -> set[int]:
+        """What has been read but is still in the store, provided that no commit is in flight."""
+        return {mail for _, mail in self._read}
+
     def flush(self) -> None:
         if not self._marked:
             self._marked = True

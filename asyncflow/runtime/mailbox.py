@@ -19,11 +19,10 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.unread: list[Mail] = []
-        self._seen: set[int] = set()
 
-    def add(self, mail: list[Mail]) -> None:
-        self.unread += [each for each in mail if each.id not in self._seen]
-        self._seen = {each.id for each in mail}
+    def add(self, mail: list[Mail], folded: set[int]) -> None:
+        seen = folded.union([each.id for each in self.unread])
+        self.unread += [each for each in mail if each.id not in seen]
 
     def fold_into(self, run: Resident, now: float) -> None:
         unread, self.unread = self.unread, []

@@ -129,7 +129,7 @@ class Resident(Journal):
 
     def receive(self, mail: list[Mail], now: float) -> None:
         self._mailbox = self._mailbox or Mailbox()
-        self._mailbox.add(mail)
+        self._mailbox.add(mail, self.folded_mail())
         if self.fenced:
             self.missed_mail = True
         elif self._mailbox.unread and self._loading is None:

@@ -14,6 +14,7 @@ from asyncflow.core.names import CALL
 from asyncflow.core.state import RunState
 from asyncflow.runtime import children
 from asyncflow.stores.memory import Memory, MemoryStore
+from asyncflow.stores.protocol import Mail
 from asyncflow.testing import VirtualClock
 from tests.support import eventually, forever, kinds
 
@@ -206,6 +207,19 @@ async def test_a_timer_that_a_retry_set_anew_does_not_beat_what_had_beaten_it(st
     run = await (await start(m, clock=later)).get("x")
     await run.result()
     assert (await kinds(run)).count(("retrying", "main")) == 1
+
+
+async def test_a_signal_that_a_full_poll_left_out_is_not_folded_again_by_the_next(start, m):
+    @m.state
+    async def main() -> None:
+        await wait("never")
+
+    runtime = await start(m)
+    await (run := await runtime.start(m, id="x")).until_waiting()
+    first, second = (Mail(n, "x", 0.0, r.encode(r.Signalled("go", b"%d" % n)), None) for n in (101, 102))
+    for poll in ([first, second], [first], [second]):
+        runtime._host.runs["x"].receive(poll, 0.0)
+    assert [event.value async for event in run.history() if event.kind == "signalled"] == [101, 102]
 
 
 async def test_a_result_reaches_a_worker_that_does_not_know_that_it_lost_the_run(start, store, m):
