@@ -219,7 +219,7 @@ async def test_a_signal_that_a_full_poll_left_out_is_not_folded_again_by_the_nex
     first, second = (Mail(n, "x", 0.0, r.encode(r.Signalled("go", b"%d" % n)), None) for n in (101, 102))
     for poll in ([first, second], [first], [second]):
         runtime._host.runs["x"].receive(poll, 0.0)
-    assert [event.value async for event in run.history() if event.kind == "signalled"] == [101, 102]
+    assert [event.value["value"] async for event in run.history() if event.kind == "signalled"] == [101, 102]
 
 
 async def test_a_result_reaches_a_worker_that_does_not_know_that_it_lost_the_run(start, store, m):
