@@ -4,7 +4,7 @@ from typing import Any
 
 from asyncflow.codec import Codec
 from asyncflow.core.names import INPUT, check_name
-from asyncflow.errors import DefinitionError, EncodingError
+from asyncflow.errors import DefinitionError, EncodingError, UsageError
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Overrides, Plan
 
@@ -13,6 +13,7 @@ class Catalogue:
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
         self.hosted: dict[str, Machine[Any, Any]] = {}
+        self.hosted_only = False
         self.overrides: Overrides = {}
         self.by_name: dict[str, Plan] = {}
         self._plans: dict[Machine[Any, Any], Plan] = {}
@@ -26,6 +27,9 @@ class Catalogue:
 
     def prepare(self, machine: Machine[Any, Any] | str, input: object) -> tuple[str, bytes, Plan | None]:
         """A machine's name, its input as stored, and its plan if it is known here."""
+        name = machine.name if isinstance(machine, Machine) else machine
+        if self.hosted_only and name not in self.hosted:
+            raise UsageError(f"no other runtime can reach this store, and this one does not host {name!r}")
         if isinstance(machine, Machine):
             plan = self.plan(machine)
             if not plan.declared.states:

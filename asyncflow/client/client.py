@@ -68,6 +68,8 @@ class Client:
     async def _connect(self) -> Connection:
         if self._closed:
             raise UsageError("this client is closed")
+        if self._connection is not None and self._connection.loop is not asyncio.get_running_loop():
+            raise UsageError("this client is open on another event loop; give each loop its own, in `async with`")
         async with self._connecting:
             if self._connection is None:
                 connection = Connection(self._store, self._catalogue.codec, self._clock, self._telemetry)

@@ -1,5 +1,6 @@
 """An open store, and what can be done to runs through it. A runtime's host builds on this."""
 
+import asyncio
 import os
 import time
 from collections.abc import Callable
@@ -29,10 +30,10 @@ def fresh_id() -> str:
 
 class Connection:
     def __init__(self, store: Store, codec: Codec, clock: Clock, telemetry: Telemetry | None) -> None:
-        self.telemetry = telemetry
+        self.telemetry, self.loop = telemetry, asyncio.get_running_loop()
         self.store, self.codec, self.clock = store, codec, clock
         self.committer = Committer(store, clock)
-        self.watch = Watch(store)
+        self.watch = Watch(store, self.holds)
 
     async def open(self, lease: float | None = None) -> None:
         await self.store.open(lease, self._hinted)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import time
+from collections.abc import Callable
 
 from asyncflow.client.committer import patiently
 from asyncflow.core.records import Closed
@@ -19,18 +20,18 @@ _INTERVAL = 0.025
 class Watch:
     """A run that ends here says so itself. For the rest, one task looks whenever another connection commits."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, holds: Callable[[str], bool]) -> None:
+        self._store, self._holds = store, holds
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[str, dict[Ending, None]] = {}
-        self._newcomers: list[str] = []
+        self._has_newcomers = False
         self._hinted = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     def add(self, id: str) -> Ending:
         future: Ending = self._loop.create_future()
         self._waiters.setdefault(id, {})[future] = None
-        self._newcomers.append(id)
+        self._has_newcomers = True
         if self._task is None:
             self._task = self._loop.create_task(self._look(), name="asyncflow-watch", context=contextvars.Context())
         return future
@@ -52,22 +53,26 @@ class Watch:
         self._hinted.set()
 
     async def _look(self) -> None:
-        seen, pause, rest = None, _INTERVAL, 0.0
+        seen = seen_by_all = None
+        pause, rest, next_thorough = _INTERVAL, 0.0, time.monotonic() + 1
         try:
             while self._waiters:
-                newcomers, self._newcomers = self._newcomers, []
                 await asyncio.sleep(rest)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(pause):
                         await self._hinted.wait()
                 self._hinted.clear()
                 version = await patiently(self._store.version)
-                # A run that seemed to be here may have been taken, and have ended before the last look.
-                ids = [id for id in newcomers if id in self._waiters] if version == seen else list(self._waiters)
+                began = time.monotonic()
+                # A run that is held here is looked up now and then, in case it has been taken and ended elsewhere.
+                thorough = (self._has_newcomers or version != seen_by_all) and began > next_thorough
+                ids = [id for id in self._waiters if thorough or (version != seen and not self._holds(id))]
+                seen = version
+                if thorough:
+                    seen_by_all, next_thorough, self._has_newcomers = version, began + 1, False
                 if not ids:
                     pause = min(pause * 1.1, 0.2)
                     continue
-                seen, began = version, time.monotonic()
                 going = {row.id for row in await patiently(self._store.get, ids) if row.status not in ENDED}
                 for id in ids:
                     if id not in going:

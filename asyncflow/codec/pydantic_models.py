@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterable
 from enum import Enum
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
 
 from asyncflow.codec.annotations import field_type
 from asyncflow.codec.records import Field, Record
@@ -26,9 +27,35 @@ def is_model(cls: type) -> bool:
     return main is not None and issubclass(cls, main.BaseModel) and hasattr(cls, "model_fields")
 
 
-class Model(Record):
-    runs_user_code = True
+def _only_checks_types(cls: Any) -> bool:
+    """Whether validation can neither change nor refuse values that already have their fields' types."""
+    hooks = cls.__pydantic_decorators__
+    return not (
+        cls.model_config
+        or cls.__pydantic_post_init__
+        or cls.__pydantic_custom_init__
+        or hooks.validators
+        or hooks.field_validators
+        or hooks.root_validators
+        or hooks.model_validators
+        or any(info.metadata or not _is_bare(info.annotation) for info in cls.model_fields.values())
+    )
 
+
+def _is_bare(annotation: Any) -> bool:
+    if get_origin(annotation) in (list, dict, Union, UnionType):
+        return all(map(_is_bare, get_args(annotation)))
+    return annotation in (str, int, float, bool, bytes, NoneType) or (
+        isinstance(annotation, type) and is_model(annotation) and _is_bare_model(annotation)
+    )
+
+
+def _is_bare_model(cls: Any) -> bool:
+    """Validators that wrap a model run even on an instance, when it is another model's field."""
+    return not (cls.model_config or cls.__pydantic_decorators__.model_validators)
+
+
+class Model(Record):
     def __init__(self, annotation: Any) -> None:
         super().__init__(annotation)
         # `Box(item=1)` is a `Box[int]` to a type checker, and equals one.
@@ -38,12 +65,14 @@ class Model(Record):
     def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
         cls = self.cls
         cls.model_rebuild(raise_errors=False)
+        self.runs_user_code = not _only_checks_types(cls)
         self.by_name = "by_name" in inspect.signature(cls.model_validate).parameters  # from pydantic 2.11
         if cls.model_config.get("extra") == "allow":
             self.extra = converter.shape(Any)
         for name, info in cls.model_fields.items():
             alias = info.validation_alias if isinstance(info.validation_alias, str) else info.alias
             shape = self.shape_of(name, partial(self._field_shape, converter, name, info))
+            self.runs_user_code |= isinstance(shape, Adapted)
             yield Field(name, shape, info.is_required(), alias or name)
         for name in cls.__private_attributes__:
             try:

@@ -120,6 +120,8 @@ class Text(Leaf):
         try:
             return self.read(data if type(data) is str else STR.load(self.untag(data)))
         except (Misfit, ValueError, ArithmeticError):
+            if type(data) in (int, float):
+                raise Misfit(f"expected {self.annotation.__name__} written as a string, got {data!r:.40}") from None
             raise self.wrong_data(data) from None
 
 

@@ -25,6 +25,8 @@ class Barrier(Stored):
     """Where the results are in the history, in recorded order."""
     pulls: bytearray = bytearray()
     """Where the source's items are."""
+    left_at: tuple[int, bool] | None = None
+    """If a loop over it was abandoned: how many results it had taken, and whether it was asking for more."""
 
     def grow(self, branches: list[AddBranch]) -> None:
         for branch in branches:

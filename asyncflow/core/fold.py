@@ -269,6 +269,8 @@ def _rejected(state: RunState, record: r.Rejected) -> None:
 def _abandoned(state: RunState, record: r.Abandoned) -> None:
     node = state.nodes[record.path]
     node.abandoned = state.seq
+    if node.barrier is not None and record.consumed is not None:
+        node.barrier.left_at = record.consumed, record.asking
     if node.got is not None:
         events.give_back(state, *node.got)
         events.forget_taken(state, node)

@@ -117,6 +117,8 @@ class Forked(Stored, tag="forked"):
     args: Args
     tolerant: bool = False
     quorum: int | None = None
+    size: int | None = None
+    """How many items its source has, where that is known without reading it."""
 
 
 class Pulled(Stored, tag="pulled"):
@@ -215,6 +217,10 @@ class Abandoned(Stored, tag="abandoned"):
     """The caller stopped waiting. The call is cancelled and no rerun hears of it."""
 
     path: str
+    consumed: int | None = None
+    """For a fork that was iterated: how many results its loop had taken."""
+    asking: bool = False
+    """Whether that loop was waiting for one more."""
 
 
 class Cancelled(Stored, tag="cancelled"):

@@ -61,7 +61,7 @@ class Digest:
             self.failures.pop(record.path, None)
         elif isinstance(record, r.Opening):
             if self._note_step(self.state.nodes[record.path]) and isinstance(record, r.Forked):
-                self.sizes[record.path] = getattr(record, "size", None)
+                self.sizes[record.path] = record.size
         elif isinstance(record, r.Failed | r.Retrying):
             node = self.state.nodes.get(record.path)
             if record.failure.state == show(record.path) or (node and node.kind == CHILD):

@@ -1,5 +1,6 @@
 """A task's parameters and result as stored forms, prepared once."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from asyncflow.core.records import Args
 from asyncflow.errors import DefinitionError, EncodingError
 from asyncflow.machine.task import Task, is_async
 
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -26,6 +28,9 @@ class Signature:
         self.required = 0
         self._rest = self._extra = ""
         self._needs_keywords = False
+        if isinstance(task.fn, functools.partial):  # what it has bound is not for callers to pass, or for us to store
+            free = [each for each in self._inspected.parameters.values() if each.name not in task.fn.keywords]
+            self._inspected = self._inspected.replace(parameters=free)
         for parameter in self._inspected.parameters.values():
             self._forms[parameter.name] = self._form(codec, parameter.name)
             required = parameter.default is parameter.empty
@@ -54,7 +59,8 @@ class Signature:
             return codec.form(annotation)
         except DefinitionError as error:
             what = "result" if name == "return" else f"parameter {name!r}"
-            raise DefinitionError(f"the {what} of {self.task.describe()}: {error}") from None
+            hint = "" if name == "return" else "; a client or a connection should come from resource() instead"
+            raise DefinitionError(f"the {what} of {self.task.describe()}: {error}{hint}") from None
 
     def accepts(self, count: int) -> bool:
         """Whether that many positional arguments are enough and not too many."""
@@ -67,6 +73,9 @@ class Signature:
             except TypeError as error:
                 raise TypeError(f"{self.name}{self._inspected}: {error}") from None
 
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        return self._inspected.bind(*args, **kwargs)
+
     def parameter(self, slot: int | str) -> str:
         if isinstance(slot, str):
             return slot
@@ -75,7 +84,8 @@ class Signature:
     def form(self, slot: int | str) -> Form:
         """The form of the argument at a position or under a keyword."""
         if isinstance(slot, str):
-            return self._forms.get(slot) or self._forms[self._extra]
+            named = self._inspected.parameters.get(slot)
+            return self._forms[slot if named and named.kind in _NAMED else self._extra]
         return self._leading[slot] if slot < len(self._leading) else self._forms[self._rest]
 
     def misfit(self, slot: int | str, error: EncodingError) -> EncodingError:

@@ -57,6 +57,8 @@ class Task(Generic[P, R]):
                 raise TypeError("a generator cannot be a task, as it has no one result to record")
             if unknown := options.keys() - TaskOptions.__annotations__.keys():
                 raise TypeError(f"there is no option {min(unknown)!r}")
+            if name is None:
+                raise TypeError(f"{fn!r} has no name of its own; pass name=")
             self.name = check_name(name, "its name")
             self.retry = options.get("retry")
             if not isinstance(self.retry, Retry | None):

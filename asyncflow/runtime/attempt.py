@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 from asyncflow.client.committer import QUEUE_BYTES
 from asyncflow.client.telemetry import Outcome
 from asyncflow.core import records as r
-from asyncflow.core.state import BRANCH, STATE, Node
+from asyncflow.core.state import BRANCH, CALL, STATE, Node
 from asyncflow.errors import Skip, UsageError
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.signature import Signature
 from asyncflow.reactors.engine import Slot
 from asyncflow.runtime import arguments, outcomes
-from asyncflow.runtime.idleness import awaited_by
+from asyncflow.runtime.idleness import awaited_by, is_locked_out
 from asyncflow.runtime.limits import Gate
 from asyncflow.runtime.offloop import call_in
 from asyncflow.runtime.scope import Scope
@@ -45,11 +45,12 @@ class Attempt(Scope):
     """The task's name, where the path does not give it."""
     shared: r.Args = ()
     timed_out = False
-    _entered = _began = _napping = _queueing = _holding = _checking = False
+    _entered = _began = _napping = _queueing = _slotless = _holding = _checking = False
     _gate: Gate | None = None
     _awaiting = 0
     _pool_slot: Slot | None = None
     _timer: asyncio.TimerHandle | None = None
+    _sampler: asyncio.TimerHandle | None = None
     _patience: asyncio.TimerHandle | None = None
     _time_left: float | None = None
 
@@ -66,7 +67,7 @@ class Attempt(Scope):
     async def _execute(self) -> None:
         run, node, signature = self.run, self.node, self.signature
         host = run.host
-        self._entered = True
+        self._entered, self._context = True, contextvars.copy_context()
         value = error = observed = None
         try:
             if node.failures or node.round or node.cancelled or host.committer.queued > QUEUE_BYTES:
@@ -123,7 +124,8 @@ class Attempt(Scope):
         except Exception as fault:
             run.broke(fault)
         finally:
-            error = None  # it refers to this frame
+            error = self.task = None  # one refers to this frame, and the other's context to this attempt
+            self.calls = self.pending = None  # they refer to it too
             if self._gate is not None:
                 self._leave_gate()
 
@@ -139,7 +141,7 @@ class Attempt(Scope):
         run, task, key = self.run, self.signature.task, b""
         if task.per is not None:
             args, kwargs = self._arguments()
-            key = run.host.codec.loose(task.per(*args, **kwargs))
+            key = run.host.codec.loose(task.per(*(bound := self.signature.bind(args, kwargs)).args, **bound.kwargs))
         gate = run.host.gates.of(task, key, task.limit, task.rate)
         run.pins += 1
         self._queueing = True
@@ -158,7 +160,8 @@ class Attempt(Scope):
 
     def _leave_gate(self) -> None:
         if self._gate is not None:
-            self._gate.leave()
+            gate, thread = self._gate, self.run.host.lingering(self)
+            gate.leave() if thread is None else thread.add_done_callback(lambda _: gate.leave())
             self._gate = None
             self.run.pins -= 1
 
@@ -218,7 +221,7 @@ class Attempt(Scope):
         if type(record) is r.Retrying or type(record) is r.Looped:
             successor = Attempt(run, node, self.parent, self.signature, self._ended)
             successor.tag, successor.shared = self.tag, self.shared
-            successor.start()
+            successor.start(self._context)
             run.react()
         else:
             self._ended(node, record)
@@ -230,14 +233,18 @@ class Attempt(Scope):
     async def take_slots(self) -> None:
         host, slot = self.run.host, None
         if not self.signature.on_loop:
-            await host.outlast(self)
+            if thread := host.lingering(self):
+                await asyncio.shield(thread)
             slot = await host.pool_for(self.signature).slot()
+        self._slotless = True
         try:
             await host.slots.acquire()
         except BaseException:
             if slot is not None:
                 slot.release()
             raise
+        finally:
+            self._slotless = False
         if self._holding or self._awaiting or self.closed:  # a helper task got there first
             host.slots.release()
             if slot is not None:
@@ -261,6 +268,31 @@ class Attempt(Scope):
     def pause(self) -> None:
         self._awaiting += 1
         self._release()
+        if self._time_left is not None and self._sampler is None and asyncio.current_task() is not self.task:
+            self._sample(0.0)
+
+    def _sample(self, elapsed: float) -> None:
+        """A helper task awaits a call. The time that the state works beside it counts, and is found by looking."""
+        self._sampler = None
+        if self._time_left is None or self.calls is None or self.closed or self.timed_out or not self._awaiting:
+            return
+        if elapsed and self.calls.is_working():
+            self._time_left -= elapsed
+            if self._time_left <= 0:
+                return self._expire()
+        interval = min(0.1, (self.signature.timeout or 0) / 10)
+        self._sampler = self.run.host.loop.call_later(interval, self._sample, interval)
+
+    def yield_slot(self) -> None:
+        """Give up the slot if the state only waits for a lock, whose holder may be queueing for one."""
+        if self._holding and self._pool_slot is None and self.task is not None and is_locked_out(self.task):
+            self._holding = False
+            self.run.host.slots.release()
+
+    @property
+    def is_queued_midway(self) -> bool:
+        """Whether it queues for a slot, though it or its caller has begun and so may hold a lock."""
+        return self._slotless and (self._began or self.node.kind == CALL or self.depth > 2)
 
     def resume(self, may_wait: bool) -> bool:
         self._awaiting -= 1

@@ -44,6 +44,10 @@ class Calls:
         self.turns = Turns(scope)
         self.live: dict[str, Callable[[], None] | None] = {}
         """Calls that are executing, or whose outcomes are not durable yet; a streamed fork has its listener."""
+        self.cursors: dict[str, Callable[[], tuple[int, bool]]] = {}
+        """How far each loop over a fork has got."""
+        self.leaving: set[object] = set()
+        """Streamed forks whose loops have been left, and that are yet to be abandoned."""
         self._prefix = scope.node.path + CALL
         self._counts: dict[str, int] = {}
         self._used: set[str] = set()
@@ -191,7 +195,8 @@ class Calls:
         if run.is_doomed() or run.state.nodes.get(node.path) is not node or self.scope.settled:
             return
         if not node.abandoned and not (node.cancelled and node.status in (OPEN, STOPPED)):
-            run.write(r.Abandoned(node.path))
+            cursor = self.cursors.pop(node.path, None)
+            run.write(r.Abandoned(node.path, *cursor()) if cursor else r.Abandoned(node.path))
             run.flush()
             run.react()
         self._finish_cancelled(node)
@@ -261,15 +266,22 @@ class Calls:
             return self.run.stale(path, misfit)
         return failures.mark(error, failures.Origin(path, self.made, failure))
 
-    def is_idle(self) -> bool:
+    def is_working(self) -> bool:
+        """Whether the state's own task is busy with something other than its calls."""
         if not self.turns.quiet or self.scope.task is None:
+            return False
+        awaited = {w.future: w.task for w in self.turns.waiting.values()} | dict.fromkeys(self._watchers)
+        return not is_blocked(self.scope.task, awaited, False)
+
+    def is_idle(self) -> bool:
+        if not self.turns.quiet or self.leaving or self.scope.task is None:
             return False
         nodes = self.run.state.nodes
         # An abandoned call waits for whatever cancelled it the first time, which may be a timer of the loop's.
         waiters = [
             w for w in self.turns.waiting.values() if w.path in nodes and (w.leaving or not nodes[w.path].abandoned)
         ]
-        return is_blocked(self.scope.task, {w.future: w.task for w in waiters} | dict.fromkeys(self._watchers))
+        return is_blocked(self.scope.task, {w.future: w.task for w in waiters} | dict.fromkeys(self._watchers), True)
 
     def stop(self) -> None:
         self.turns.stop()
@@ -287,10 +299,13 @@ class Calls:
                 await asyncio.sleep(0)  # one that was handed to a task has yet to take its first step
             finally:
                 for path, (_, call) in self._unstarted.items():
-                    if call is None or inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+                    if call is not None and inspect.getcoroutinestate(call) != inspect.CORO_CREATED:
+                        continue
+                    if call is not None:
+                        call.close()
+                    # One that is recorded was awaited by a fork's source, which this rerun had no need to read.
+                    if path not in run.state.nodes:
                         forgotten = show(path)
-                        if call is not None:
-                            call.close()
         nodes = run.state.nodes
         leftovers = [*self.turns.waiting, *self.live]
         if self._postponed or for_good:

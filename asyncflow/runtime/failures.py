@@ -1,5 +1,6 @@
 """From an exception to a stored failure, and back."""
 
+import contextlib
 import traceback
 from collections.abc import Iterator
 
@@ -79,15 +80,33 @@ def capture(error: BaseException, state: str, raises: tuple[type[Exception], ...
         known = origin.failure
         failure = Failure(known.type, known.message, known.traceback, known.state)
     else:
-        trace = storable("".join(traceback.format_exception(error)))
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+            frames = frames.tb_next
+        trace = storable("".join(traceback.format_exception(type(error), error, frames)))
         failure = Failure(storable(type(error).__name__), _text(error), trace, state)
     if listed:
         try:
-            failure.data, failure.qualname = codec.encode_error(error), _qualname(type(error))
+            stored, failure.data = _stored_form(error, raises, codec)
+            failure.qualname = _qualname(stored)
         except EncodingError as misfit:
             message = f"state {state!r} raised {failure.type}: {failure.message}, which cannot be stored: {misfit}"
             return Failure("EncodingError", storable(message), failure.traceback, failure.state)
     return failure
+
+
+def _stored_form(error: BaseException, raises: tuple[type[Exception], ...], codec: Codec) -> tuple[type, bytes]:
+    """The exception whole or, if it holds what cannot be stored, its message under the nearest class that will do."""
+    try:
+        return type(error), codec.encode_error(error)
+    except EncodingError:
+        for cls in (cls for cls in type(error).__mro__ if issubclass(cls, raises)):
+            with contextlib.suppress(Exception):
+                bare = cls.__new__(cls)
+                bare.args = (_text(error),)
+                str(codec.decode_error(cls, data := codec.encode_error(bare)))
+                return cls, data
+        raise
 
 
 def _qualname(cls: type) -> str:
@@ -100,7 +119,7 @@ def revive(failure: Failure, raises: tuple[type[Exception], ...], codec: Codec) 
     classes = list(raises)
     for cls in classes:
         classes += cls.__subclasses__()
-    namesakes = [cls for cls in classes if cls.__name__ == failure.type]
+    namesakes = [cls for cls in classes if cls.__name__ == failure.qualname.rpartition(".")[2]]
     if not namesakes:
         raise EncodingError(f"{failure.type} is no longer among the exceptions that its task lists in `raises`")
     exact = (cls for cls in namesakes if _qualname(cls) == failure.qualname)

@@ -8,6 +8,8 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import weakref
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -44,12 +46,13 @@ class Forking:
         shared = signature.encode(fork.shared, 1)
         if isinstance(fork.items, set | frozenset):
             fork.items = sorted(fork.items, key=self._set_order(fork.items))
-        elif isinstance(fork.items, list | dict):
+        elif isinstance(fork.items, list | dict | deque):
             fork.items = list(fork.items)  # what the caller does to it from now on is no matter
+        size = len(fork.items) if isinstance(fork.items, list | tuple | range) and fork.identity is None else None
         label = FORK + signature.name
         self._path = calls.reserve(label, key)
         calls.promise(self._path, None if key else label, None)
-        self._forked = r.Forked(self._path, signature.name, shared, fork.return_exceptions, fork.quorum)
+        self._forked = r.Forked(self._path, signature.name, shared, fork.return_exceptions, fork.quorum, size)
         self._compare = key is None
 
     def _set_order(self, items: Any) -> Any:
@@ -114,7 +117,11 @@ class Forking:
         return Gathering(self).gather()
 
     def stream(self) -> AsyncIterator[Any]:
-        return Streaming(self).stream()
+        streaming = Streaming(self)
+        results = streaming.stream()
+        # asyncio closes a dropped generator some turns later, and the run must not park before that.
+        streaming.watch = weakref.ref(results, lambda _: streaming.dropped())
+        return results
 
 
 class Gathering:
@@ -165,6 +172,9 @@ class Gathering:
 class Streaming:
     _waiter: Waiter | None = None
     _next = _bytes = 0
+    _open = _asking = False
+    _stop_at: int | None = None
+    watch: object = None
 
     def __init__(self, forking: Forking) -> None:
         self._forking, self._calls, self._run = forking, forking.calls, forking.run
@@ -180,21 +190,30 @@ class Streaming:
     def backlog(self) -> int:
         return count(self._places) - self._next
 
+    def dropped(self) -> None:
+        if self._open:
+            self._calls.leaving.add(self)
+
     async def stream(self) -> AsyncIterator[Any]:
         forking, calls, turns = self._forking, self._calls, self._calls.turns
         node = await forking.open()
         assert node.barrier is not None
         self._places = node.barrier.outcomes
         recorded = count(self._places)
+        if node.abandoned and node.barrier.left_at is not None:
+            self._stop_at, asking = node.barrier.left_at
+            recorded = self._stop_at + asking
+        calls.cursors[node.path] = lambda: (self._next, self._asking)
         turns.ask(node.path)
         calls.resume(node, self._start)
+        self._open = True
         try:
             while (outcome := self._at_hand() or await self._wait()) is not None:
                 self._next += 1
                 if forking.join is not None:
                     forking.join.step_soon()
                 if self._next < recorded and turns.waiting:
-                    turns.anticipate(node.path, noted(self._places, self._next))
+                    turns.anticipate(node.path, self._upcoming() or node.added)
                 yield forking.value(outcome)
             forking.raise_if_failed()
         except GeneratorExit:
@@ -202,6 +221,10 @@ class Streaming:
             if not calls.scope.closed:
                 calls.abandon(node)
             raise
+        finally:
+            self._open, self.watch = False, None
+            calls.leaving.discard(self)
+            calls.cursors.pop(node.path, None)
 
     def _start(self) -> None:
         self._calls.live[self._forking.node.path] = self._feed
@@ -209,6 +232,8 @@ class Streaming:
 
     def _upcoming(self) -> int | None:
         """Where the next result is, once it is durable."""
+        if self._next == self._stop_at:
+            return None
         if self._next < count(self._places) and (seq := noted(self._places, self._next)) <= self._run.stored:
             return seq
         return None
@@ -232,7 +257,9 @@ class Streaming:
         if calls.scope.node.cancelled:
             calls.scope.on_cancel()
         self._run.check_idle_soon()
+        self._asking = True
         outcome: Outcome | None = await calls.outcome(node, self._waiter)
+        self._asking = False
         return outcome
 
     def _feed(self) -> None:
@@ -243,12 +270,19 @@ class Streaming:
             if (outcome := self._fetch(seq)) is None:
                 waiter.load = lambda _: self._run.recall(seq)
             calls.turns.offer(waiter, seq, outcome)
+        elif self._next == self._stop_at:
+            calls.turns.defer(functools.partial(contextvars.copy_context().run, self._go_further))
         elif self._next < count(self._places) or node.path in calls.live:
             pass
         elif node.status in (DONE, FAILED) or self._forking.error is not None:
             calls.turns.offer(waiter, node.settled or self._run.stored, None)
         elif node.abandoned:
             calls.turns.defer(functools.partial(contextvars.copy_context().run, self._reopen, waiter))
+
+    def _go_further(self) -> None:
+        """Nothing recorded has stopped the loop where it stopped before."""
+        self._stop_at = None
+        self._feed()
 
     def _reopen(self, waiter: Waiter) -> None:
         """An earlier attempt left the loop here, and this one wants more."""

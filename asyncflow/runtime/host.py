@@ -27,6 +27,7 @@ from asyncflow.machine.plan import Plan
 from asyncflow.machine.signature import Signature
 from asyncflow.reactors import ReactorPool, SimpleReactor
 from asyncflow.runtime import remote
+from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.journal import Journal, resolve
 from asyncflow.runtime.keeper import Keeper
 from asyncflow.runtime.limits import Gates
@@ -69,7 +70,6 @@ class Host(Connection):
         self.gates = Gates(clock)
         self.quarantine = Quarantine()
         self.stand_in = functools.cache(remote.stand_in)
-        self.loop = asyncio.get_running_loop()
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""
         self.context.run(CONTEXT.set, None)
@@ -160,10 +160,8 @@ class Host(Connection):
                 await asyncio.wait(self._tasks, timeout=patience)
             for task in self._tasks:
                 task.cancel()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(0.25):
-                await self._threads.aclose()
-        if left := len(self._tasks) + len(self._lingering):
+        await asyncio.wait([self.spawn(self._threads.aclose(), None)], timeout=0.25)
+        if left := sum(not task.done() for task in self._tasks):
             log.warning("%d state(s) did not stop when the runtime closed; what they do is not recorded", left)
 
     async def _tick(self, keeper: Keeper) -> None:
@@ -174,13 +172,21 @@ class Host(Connection):
             for journal in list(self.unflushed):
                 journal.flush()
             self._look_again()
+            if self.slots.is_stuck():
+                self._break_deadlock()
             while self.idle and now - self.idle[id := next(iter(self.idle))] >= self._settings.park_after:
                 self.runs[id].park()
+
+    def _break_deadlock(self) -> None:
+        attempts = [each for run in self.runs.values() for each in run.live.values() if isinstance(each, Attempt)]
+        if any(attempt.is_queued_midway for attempt in attempts):
+            for attempt in attempts:
+                attempt.yield_slot()
 
     def _look_again(self) -> None:
         restless, self.restless = self.restless, {}
         for run in restless:
-            run.check_idle_soon()
+            run.check_idle_soon(however_wide=True)
 
     async def _purge(self, retention: float) -> None:
         while True:
@@ -338,6 +344,5 @@ class Host(Connection):
         self._lingering[key] = ended
         ended.add_done_callback(lambda _: self._lingering.pop(key, None))
 
-    async def outlast(self, scope: Scope) -> None:
-        if self._lingering and (ended := self._lingering.get(scope.idempotency_key)):
-            await asyncio.shield(ended)
+    def lingering(self, scope: Scope) -> asyncio.Future[None] | None:
+        return self._lingering.get(scope.idempotency_key) if self._lingering else None

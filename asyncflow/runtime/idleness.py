@@ -5,9 +5,13 @@ recognise counts as busy, which only keeps the run in memory.
 """
 
 import asyncio
+import gc
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from types import MethodType
 from typing import Any
+
+_LOCK_MODULES = ("asyncio.locks", "anyio._backends._asyncio")
 
 Durable = Mapping[asyncio.Future[Any], asyncio.Task[Any] | None]
 """The futures of durable calls, and the tasks that await them."""
@@ -15,6 +19,32 @@ Durable = Mapping[asyncio.Future[Any], asyncio.Task[Any] | None]
 
 def awaited_by(task: asyncio.Future[Any] | None) -> asyncio.Future[Any] | None:
     return getattr(task, "_fut_waiter", None)
+
+
+def _steps(task: asyncio.Task[Any]) -> Iterator[Any]:
+    """The coroutines that the task is suspended in, outermost first."""
+    step: Any = task.get_coro()
+    while getattr(step, "cr_frame", None):
+        yield step
+        step = step.cr_await
+
+
+def is_locked_out(task: asyncio.Task[Any]) -> bool:
+    """Whether it waits to acquire a lock or a semaphore, of asyncio's or anyio's."""
+    return any(
+        step.cr_code.co_name.startswith("acquire") and step.cr_frame.f_globals.get("__name__") in _LOCK_MODULES
+        for step in _steps(task)
+    )
+
+
+def _has_loop_deadline(task: asyncio.Task[Any]) -> bool:
+    """Whether it is inside an `asyncio.timeout`, which a rerun would start over."""
+    for step in _steps(task):
+        for held in gc.get_referents(step):  # an `async with` leaves its exit on the frame's stack
+            manager = held.__self__ if type(held) is MethodType else held
+            if type(manager) is asyncio.Timeout and (manager.when() or 0) > task.get_loop().time():
+                return True
+    return False
 
 
 def _completing(queue: object, callers: Iterable[asyncio.Task[Any] | None]) -> Iterable[asyncio.Future[Any]] | None:
@@ -29,8 +59,7 @@ def _completing(queue: object, callers: Iterable[asyncio.Task[Any] | None]) -> I
 
 def _joined_by(task: asyncio.Task[Any], durable: Durable) -> Iterable[asyncio.Future[Any]] | None:
     """The tasks that `asyncio.wait`, `as_completed` or a task group has this one waiting for."""
-    step: Any = task.get_coro()
-    while frame := getattr(step, "cr_frame", None):
+    for frame in (step.cr_frame for step in _steps(task)):
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
         if module == "asyncio.tasks" and function == "_wait":
             return frame.f_locals["fs"] if frame.f_locals["timeout"] is None else None
@@ -44,11 +73,11 @@ def _joined_by(task: asyncio.Task[Any], durable: Durable) -> Iterable[asyncio.Fu
             "anyio._backends._asyncio",
         ):
             return getattr(frame.f_locals.get("self"), "_tasks", None)
-        step = step.cr_await
     return None
 
 
-def is_blocked(task: asyncio.Task[Any], durable: Durable) -> bool:
+def is_blocked(task: asyncio.Task[Any], durable: Durable, for_good: bool) -> bool:
+    """With `for_good`, no timer of the loop's may be able to end the wait either."""
     stack: list[asyncio.Future[Any]] = [task]
     while stack:
         future = stack.pop()
@@ -57,7 +86,7 @@ def is_blocked(task: asyncio.Task[Any], durable: Durable) -> bool:
         joined: Iterable[asyncio.Future[Any]] | None = getattr(future, "_children", None)  # a gather
         if isinstance(future, asyncio.Task):
             awaited = awaited_by(future)
-            if awaited is None or awaited.done():
+            if awaited is None or awaited.done() or (for_good and _has_loop_deadline(future)):
                 return False
             direct = awaited in durable or isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children")
             joined = [awaited] if direct else _joined_by(future, durable)

@@ -1,7 +1,7 @@
 """A fork in progress: it starts branches as there is room, and closes the barrier after the last.
 
 - Only a window of branches is in memory. Without a `limit`, the forks at one depth of a run share
-  one window between them, and each may always have one branch.
+  a few windows between them, and each may always have one branch.
 - A branch frees its place when it returns. One that it added starts only once that is durable.
 - The join settles only when no branch is executing and its source has been closed.
 """
@@ -23,6 +23,8 @@ from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.calls import Calls
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.source import Source
+
+_FAVOURED = 4
 
 
 class Consumer(Protocol):
@@ -87,10 +89,18 @@ class Join(Scope):
         if run.host.draining:
             run.held_back = True
             return 0
-        width = (self._fork and self._fork.limit) or max(1, run.host.window // run.joins[self.depth])
+        width = (self._fork and self._fork.limit) or self._share()
         if self._consumer is not None and self._consumer.backlog() > width:
             return 0
         return width - self.running - (len(self._source.items) if self._source else 0)
+
+    def _share(self) -> int:
+        """A few forks at a depth get a whole window each, as branches begun one at a time cost twice as much."""
+        run = self.run
+        favoured = run.favoured.setdefault(self.depth, set())
+        if len(favoured) < _FAVOURED:
+            favoured.add(self)
+        return run.host.window if self in favoured else max(1, run.host.window // run.joins[self.depth])
 
     def step_soon(self) -> None:
         if not self._stepping:
@@ -186,6 +196,7 @@ class Join(Scope):
         self.settled = True
         del run.live[node.path]
         run.joins[self.depth] -= 1
+        run.favoured.get(self.depth, set()).discard(self)
         if record is not None:
             run.write(record)
         elif error and self._consumer is not None:

@@ -40,6 +40,10 @@ if TYPE_CHECKING:
     from asyncflow.runtime.host import Host
 
 
+_NARROW = 32
+"""A run with more than this in progress is costly to look over, and to rerun, so it is slower to rest and park."""
+_FIRED_AT_ONCE = 1000
+
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
@@ -64,6 +68,7 @@ class Resident(Journal):
     _mailbox: Mailbox | None = None
     _loading: asyncio.Task[None] | None = None
     _checking = False
+    _unfired = 0
 
     def __init__(self, host: Host, id: str, queue: str, epoch: int, seq: int) -> None:
         super().__init__(host, id, epoch, seq)
@@ -71,6 +76,7 @@ class Resident(Journal):
         self.plan, self.task_list = host.queues[queue]
         self.live: dict[str, Live] = {}
         self.joins: dict[int, int] = {}
+        self.favoured: dict[int, set[Join]] = {}
         self.children: dict[str, list[ChildRun]] = {}
 
     @functools.cached_property
@@ -179,6 +185,10 @@ class Resident(Journal):
 
     def fire(self, paths: list[str]) -> None:
         state, host, settled = self.state, self.host, False
+        if len(paths) > _FIRED_AT_ONCE and not self.fenced:
+            self._unfired += 1
+            self.spawn(self._fire_in_turns, paths)
+            return
         for path in paths:
             node = state.nodes.get(path)
             if node is None or node.status != OPEN or path in self.live or self.fenced:
@@ -197,6 +207,13 @@ class Resident(Journal):
         if settled:
             self.flush()
             self.react()
+
+    async def _fire_in_turns(self, paths: list[str]) -> None:
+        for start in range(0, len(paths), _FIRED_AT_ONCE):
+            self.fire(paths[start : start + _FIRED_AT_ONCE])
+            await asyncio.sleep(0)
+        self._unfired -= 1
+        self.check_idle_soon()
 
     def _state_ended(self, node: Node, record: r.Record | None) -> None:
         self.flush()
@@ -250,16 +267,22 @@ class Resident(Journal):
     def advanced(self) -> None:
         self.check_idle_soon()
 
-    def check_idle_soon(self) -> None:
+    def check_idle_soon(self, however_wide: bool = False) -> None:
         may_rest = (
             self._timers or self.state.waiters or self.children or self.pins or not self.live or self.host.draining
         )
-        if may_rest and not (self._checking or self.idle or self.fenced):
+        if not may_rest or self._checking or self.idle or self.fenced:
+            return
+        if len(self.live) > _NARROW and not however_wide:
+            self.host.restless[self] = None
+        else:
             self._checking = True
             self.host.loop.call_soon(self._check_idle)
 
     def is_at_rest(self) -> bool:
-        return not self._acks and self._loading is None and all(each.is_idle() for each in reversed(self.live.values()))
+        if self._acks or self._unfired or self._loading is not None:
+            return False
+        return all(each.is_idle() for each in reversed(self.live.values()))
 
     def _check_idle(self) -> None:
         self._checking = False
@@ -272,10 +295,8 @@ class Resident(Journal):
         if self._timers:
             self._timers.wind()
         self.flush()
-        self.host.rests(
-            self,
-            only_timers=not (self.state.waiters or (self.state.pending > 0 and not self.live) or self.children),
-        )
+        awaits_others = self.state.waiters or self.children or (self.state.pending and not self.live)
+        self.host.rests(self, only_timers=not awaits_others and len(self.live) <= _NARROW)
 
     def park(self) -> None:
         if not self.is_at_rest():

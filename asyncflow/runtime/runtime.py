@@ -50,6 +50,7 @@ class Runtime(Client):
         super().__init__(store, converter=converter, clock=clock, telemetry=telemetry)
         catalogue = self._catalogue
         catalogue.hosted = settings.by_name(machines)
+        catalogue.hosted_only = store == "memory://"
         self._tickers = []
         for schedule in schedules:
             if catalogue.hosted.get(schedule.machine.name) is not schedule.machine:

@@ -12,9 +12,15 @@ class Slots:
     """
 
     def __init__(self, count: int) -> None:
+        self._served = False
         self.free = count
         """Take one by lowering this, if it is above zero; nobody is waiting then."""
         self._queue: deque[asyncio.Future[None]] = deque()
+
+    def is_stuck(self) -> bool:
+        """Whether some wait, and none has been served since this was last asked."""
+        served, self._served = self._served, False
+        return bool(self._queue) and not served
 
     async def acquire(self) -> None:
         if self.free:
@@ -33,5 +39,6 @@ class Slots:
         while self._queue:
             if not (turn := self._queue.popleft()).done():
                 turn.set_result(None)
+                self._served = True
                 return
         self.free += 1

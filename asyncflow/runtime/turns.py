@@ -35,7 +35,7 @@ _UNHEEDED = 16
 
 
 class Waiter:
-    __slots__ = ("added", "future", "leaving", "load", "offered", "outcome", "path", "task")
+    __slots__ = ("added", "future", "leaving", "load", "offered", "outcome", "path", "patience", "task")
 
     def __init__(
         self, path: str, added: int, future: asyncio.Future[Any], task: asyncio.Task[Any] | None, load: Load | None
@@ -46,6 +46,8 @@ class Waiter:
         self.offered = False
         self.leaving = False
         """It has abandoned the call, and waits only for its end."""
+        self.patience: float | None = None
+        """For a timeout: how long its body may take to get as far as it had."""
         self.outcome: Any = None
 
 
@@ -87,7 +89,8 @@ class Turns:
 
     def ask(self, path: str) -> None:
         self._unheeded = 0
-        if self.unasked and self.unasked.pop(path, None) is not None and self._asked is not None:
+        self.unasked.pop(path, None)
+        if self._asked is not None:
             resolve(self._asked)
 
     def expect(self, path: str, added: int, load: Load | None = None) -> Waiter:
@@ -100,7 +103,8 @@ class Turns:
         if waiter.offered or waiter.future.done():
             return
         waiter.offered, waiter.outcome = True, outcome
-        if not (self._driver or self._queueing or waiter.load or self._expected) and seq <= self._run.stored:
+        at_once = not (self._driver or self._queueing or waiter.load or self._expected) and seq <= self._run.stored
+        if at_once and not self._is_behind(seq, waiter):
             if self._hand_over(waiter):
                 self._drive(True)
         else:
@@ -178,6 +182,8 @@ class Turns:
                     heappop(self._ready)
                 elif seq > self._run.stored:
                     await self._run.durable()
+                elif self._is_behind(seq, waiter):
+                    await self._await_body(waiter)
                 elif self._is_early(seq, waiter):
                     await self._await_rival(seq)
                 elif (load := waiter.load) is not None:
@@ -200,6 +206,21 @@ class Turns:
                 return True
             heappop(self._expected)
         return False
+
+    def _is_behind(self, seq: int, waiter: Waiter) -> bool:
+        """Whether a timeout's body has yet to make a call that it had made by the deadline."""
+        if waiter.patience is None or any(other.added > seq for other in self.waiting.values()):
+            return False  # a call from after the deadline shows that the body has gone another way
+        nodes = self._run.state.nodes
+        return any(path in nodes and waiter.added < nodes[path].added < seq for path in self.unasked)
+
+    async def _await_body(self, waiter: Waiter) -> None:
+        self._asked = self._run.host.loop.create_future()
+        try:
+            async with asyncio.timeout(_PATIENCE + (waiter.patience or 0)):
+                await self._asked
+        except TimeoutError:
+            waiter.patience = None
 
     async def _await_rival(self, seq: int) -> None:
         self._asked = self._run.host.loop.create_future()

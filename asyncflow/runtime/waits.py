@@ -87,6 +87,7 @@ class Timeout:
     def __init__(self, calls: Calls, limit: Duration | datetime, key: str | None) -> None:
         self._calls = calls
         self._deadline = _deadline(calls, limit, "timeout")
+        self._length = max(0.0, self._deadline - calls.run.host.clock.time())
         self._path = calls.reserve("timeout", key)
         calls.promise(self._path, None if key else "timeout", None)
 
@@ -94,6 +95,7 @@ class Timeout:
         self._node = await _open(self._calls, self._path, (), self._deadline, False)
         self._timeout = await asyncio.timeout(None).__aenter__()
         self._waiter = self._calls.expect(self._node)
+        self._waiter.patience = self._length
         self._waiter.task = None  # nobody awaits it, so the state needs time to react
         self._waiter.added = 0  # a retry sets the timer anew, so calls in the block may be older than it is
         self._waiter.future.add_done_callback(self._expire)
