@@ -24,6 +24,7 @@ Ts = TypeVarTuple("Ts")
 COMMIT_BYTES = 4 << 20
 COMMIT_OPERATIONS = 2048
 QUEUE_BYTES = 16 << 20
+_STAGGER = 32
 
 
 class Source(Protocol):
@@ -129,27 +130,30 @@ class Committer:
 
     async def _work(self) -> None:
         try:
-            while self._sources or self._requests:
+            overlaps, staggered = self._store.overlaps, False
+            while pending := len(self._sources) + len(self._requests):
+                # Many runs in step would leave the loop and the store idle by turns. In two halves, they overlap.
+                most = pending // 2 if overlaps and pending >= _STAGGER and not staggered else COMMIT_OPERATIONS
                 async with self.lock:
-                    await self._commit()
-                # Those just told will have more within a turn or two of the loop, and it can ride together.
-                await asyncio.sleep(0)
+                    await self._commit(min(most, COMMIT_OPERATIONS))
+                if not (staggered := overlaps and bool(self._sources or self._requests)):
+                    await asyncio.sleep(0)  # those just told may have more within a turn, and it can ride together
         finally:
             self._task = None
 
-    async def _commit(self) -> None:
+    async def _commit(self, most: int) -> None:
         now, size = self._clock.time(), 0
         operations: list[Operation] = []
         requests = self._sent = []
         # Half the room is kept for runs in progress, so that a flood of starts cannot starve them.
-        while self._requests and size < COMMIT_BYTES // 2 and len(requests) < COMMIT_OPERATIONS // 2:
+        while self._requests and size < COMMIT_BYTES // 2 and len(requests) < min(most, COMMIT_OPERATIONS // 2):
             request = self._requests.popleft()
             size += request[1]
             if not request[2].cancelled():
                 requests.append(request)
                 operations.append(request[0])
         sources = []
-        for source in list(itertools.islice(self._sources, COMMIT_OPERATIONS - len(requests))):
+        for source in list(itertools.islice(self._sources, most - len(requests))):
             del self._sources[source]
             append, taken = source.seal(COMMIT_BYTES - size, now)
             sources.append((source, append))

@@ -57,6 +57,8 @@ class Memory:
 
 
 class MemoryStore:
+    overlaps = False
+
     def __init__(self, memory: Memory | None = None) -> None:
         self._memory = memory or Memory()
         self._runs = self._memory.runs

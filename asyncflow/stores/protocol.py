@@ -153,6 +153,9 @@ class Transaction(Protocol):
 class Store(Protocol):
     """One connection. It raises `StoreError`, and waits out a busy database instead of reporting it."""
 
+    overlaps: bool
+    """Whether a commit goes on at full speed while the event loop is busy."""
+
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
         """With a lease, join as a worker. The store may call `hint`, on the loop, when others have made work due."""
 

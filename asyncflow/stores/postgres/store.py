@@ -51,6 +51,7 @@ def _concerns_others(op: Operation) -> bool:
 class PostgresStore:
     """Commits and polls have a connection of their own, so they never wait behind reads."""
 
+    overlaps = True
     _writer: Pool
     _readers: Pool
     _hints: Hints

@@ -14,6 +14,7 @@ from asyncflow.stores.sqlite.thread import ConnectionThread
 class SqliteStore:
     """Reads have a connection of their own, so they never wait behind a commit or a lock."""
 
+    overlaps = False  # its thread needs the interpreter lock between statements
     _writer: ConnectionThread
     _reader: ConnectionThread
 
