@@ -80,7 +80,6 @@ class Watch:
                 pause, rest = _INTERVAL, 4 * (time.monotonic() - began)
         finally:
             self._task = None
-            self._newcomers.clear()
 
     async def close(self) -> None:
         waiters, self._waiters = self._waiters, {}
