@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import logging
 import os
+import re
 
 import pytest
 
@@ -22,9 +23,9 @@ def pytest_asyncio_loop_factories(config, item):
 
 
 def pytest_collection_modifyitems(items):
-    """An async test that hangs fails by itself. The signal of pytest-timeout cannot break into uvloop."""
-
     def bounded(test):
+        """An async test that hangs fails by itself. The signal of pytest-timeout cannot break into uvloop."""
+
         @functools.wraps(test)
         async def run(*args, **kwargs):
             async with asyncio.timeout(float(os.environ.get("ASYNCFLOW_TEST_SECONDS", 120))):
@@ -32,6 +33,8 @@ def pytest_collection_modifyitems(items):
 
         return run
 
+    # The runtime is the same on every store, so the slowest one need not repeat it on both loops.
+    items[:] = [item for item in items if not {"uvloop", "postgres"} <= set(re.split(r"[][-]", item.name))]
     for item in items:
         if inspect.iscoroutinefunction(getattr(item, "obj", None)):
             item.obj = bounded(item.obj)

@@ -7,7 +7,8 @@ import pytest
 
 
 def _children():
-    return {child.pid for child in psutil.Process().children(recursive=True)}
+    # Not grandchildren: a database server that another test started makes processes of its own at any time.
+    return {child.pid for child in psutil.Process().children()}
 
 
 @pytest.fixture(autouse=True)
