@@ -46,6 +46,8 @@ class Calls:
         """Calls that are executing, or whose outcomes are not durable yet; a streamed fork has its listener."""
         self.cursors: dict[str, Callable[[], tuple[int, bool]]] = {}
         """How far each loop over a fork has got."""
+        self.in_time: list[str] = []
+        """Timeouts whose blocks made calls and ended well. A retry replays those, and must not time them anew."""
         self.leaving: set[object] = set()
         """Streamed forks whose loops have been left, and that are yet to be abandoned."""
         self._prefix = scope.node.path + CALL

@@ -57,10 +57,14 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
     made = attempt.calls.made if attempt.calls else 0
     # What was cancelled on the way out must go on in the next attempt, or that would wait for ever.
     unwound = any(isinstance(each, BaseExceptionGroup) for each in related)
+    in_time = set(attempt.calls.in_time if attempt.calls else ())
     reopen = [
         child.path
         for child in run.state.children(node)
-        if child.kind != BRANCH and child.abandoned and (unwound or child.abandoned > node.last_call)
+        if child.path not in in_time
+        and child.kind != BRANCH
+        and child.abandoned
+        and (unwound or child.abandoned > node.last_call)
     ]
     reopen += {origin.path: None for origin in origins if origin.own and origin.calls_made == made}
     passed_on = any((origin := failures.origin_of(leaf)) and not origin.own for leaf in failures.leaves(error))

@@ -99,7 +99,7 @@ class Timeout:
         self._waiter.task = None  # nobody awaits it, so the state needs time to react
         self._waiter.added = 0  # a retry sets the timer anew, so calls in the block may be older than it is
         self._waiter.future.add_done_callback(self._expire)
-        self._inside = True
+        self._inside, self._made_before = True, self._calls.made
 
     def _expire(self, future: asyncio.Future[Any]) -> None:
         if self._inside and not future.cancelled():
@@ -113,6 +113,8 @@ class Timeout:
         calls.forget(self._waiter)
         if not self._timeout.expired():
             calls.abandon(self._node)
+            if kind is None and calls.made > self._made_before:
+                calls.in_time.append(self._path)
         try:
             await self._timeout.__aexit__(kind, error, trace)
         except TimeoutError as expired:

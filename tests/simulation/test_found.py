@@ -353,3 +353,23 @@ def test_a_retry_takes_back_the_abandoning_of_a_stopped_sources_call():
     ]:
         apply(state, record)
     assert not state.nodes[call].abandoned
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+async def test_a_retry_times_a_block_anew_only_if_it_has_nothing_to_replay(start, m, recorded):
+    @m.task
+    async def step() -> None: ...
+
+    @m.state(retry=Retry(attempts=2, delay=0))
+    async def main() -> bool:
+        try:
+            async with timeout(0.5):
+                if recorded:
+                    await step()
+                await asyncio.sleep(0 if current().attempt == 1 else 1)  # as if it queued for a slot
+        except TimeoutError:
+            return False
+        assert current().attempt == 2
+        return True
+
+    assert await (await start(m)).run(m) == recorded
