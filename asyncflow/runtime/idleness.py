@@ -42,7 +42,8 @@ def _has_loop_deadline(task: asyncio.Task[Any]) -> bool:
     for step in _steps(task):
         for held in gc.get_referents(step):  # an `async with` leaves its exit on the frame's stack
             manager = held.__self__ if type(held) is MethodType else held
-            if type(manager) is asyncio.Timeout and (manager.when() or 0) > task.get_loop().time():
+            # Not `when()`: on a busy loop, a deadline may have passed without having fired yet.
+            if type(manager) is asyncio.Timeout and getattr(manager, "_timeout_handler", True) is not None:
                 return True
     return False
 

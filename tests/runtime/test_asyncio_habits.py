@@ -124,11 +124,13 @@ async def test_a_lock_held_across_a_call_does_not_deadlock(start, m, echo):
     assert await (await start(m, concurrency=2)).run(m) == list(range(5))
 
 
-async def test_an_asyncio_timeout_keeps_its_run_in_memory(start, m):
+@pytest.mark.parametrize("blocked_for", [0, 0.11], ids=["ahead", "passed but not fired"])
+async def test_an_asyncio_timeout_keeps_its_run_in_memory(start, m, blocked_for):
     @m.state
     async def main() -> str:
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(0.1):
+                time.sleep(blocked_for)
                 await wait("never")
         return "timed out"
 
