@@ -11,12 +11,13 @@ import contextvars
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Protocol, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from asyncflow.clock import Clock
 from asyncflow.errors import StoreError
 from asyncflow.logs import log
 from asyncflow.stores.protocol import Append, Operation, Store
+from asyncflow.waiting import Slots
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -64,19 +65,18 @@ class Committer:
         self._requests: deque[_Request] = deque()
         self._sent: list[_Request] = []
         self._task: asyncio.Task[None] | None = None
-        self._context = contextvars.Context()
+        self._rest: asyncio.Future[None] | None = None
+        self.stays = False
+        """Keep the writer's task between commits, for an owner that is sure to call `close`."""
+        self.busy = False
         self._has_room = asyncio.Event()
         self._closed = False
         self.queued = 0
         """Bytes not yet committed. Sources add their own."""
         self.commits = 0
-        self.lock = asyncio.Lock()
+        self.lock = Slots(1)
         """Held during a commit and its acknowledgements, and by whoever must see neither half done."""
         self.after_error: Callable[[], None] = lambda: None
-
-    @property
-    def busy(self) -> bool:
-        return self._task is not None
 
     @property
     def requests(self) -> int:
@@ -87,25 +87,31 @@ class Committer:
             self._has_room.clear()
             await self._has_room.wait()
 
-    async def drained(self) -> None:
-        """Wait for the commit that holds what is pending now."""
-        target = self.commits + 2
-        while self.busy and self.commits < target:
+    async def until(self, done: Callable[[], bool]) -> None:
+        """Sit out commits until `done`, or until nothing is pending."""
+        while self.busy and not done():
             await asyncio.sleep(0)
             async with self.lock:
                 pass
 
+    async def drained(self) -> None:
+        """Wait for the commit that holds what is pending now."""
+        target = self.commits + 2
+        await self.until(lambda: self.commits >= target)
+
     def forget(self, source: Source, unsealed: int) -> None:
         self._sources.pop(source, None)
-        self._free(unsealed)
+        if unsealed:
+            self._free(unsealed)
 
     def _free(self, size: int) -> None:
+        if self.queued > QUEUE_BYTES:
+            self._has_room.set()
         self.queued -= size
-        self._has_room.set()
 
     def mark(self, source: Source) -> None:
         self._sources[source] = None
-        if self._task is None:
+        if not self.busy:
             self._begin()
 
     async def submit(self, operation: Operation, size: int, then: Callable[[], None] | None = None) -> bool:
@@ -120,75 +126,97 @@ class Committer:
         future: asyncio.Future[bool] = self._loop.create_future()
         self._requests.append((operation, size, future, then))
         self.queued += size
-        if self._task is None:
+        if not self.busy:
             self._begin()
         return future
 
     def _begin(self) -> None:
-        if not self._closed:
-            self._task = self._loop.create_task(self._work(), name="asyncflow-commit", context=self._context)
+        if self._closed:
+            return
+        self.busy = True
+        if self._rest is None or self._rest.done():
+            self._task = self._loop.create_task(self._work(), name="asyncflow-commit", context=contextvars.Context())
+        else:
+            self._rest.set_result(None)
 
     async def _work(self) -> None:
+        sources, requests, lock = self._sources, self._requests, self.lock
+        overlaps, staggered = self._store.overlaps, False
         try:
-            overlaps, staggered = self._store.overlaps, False
-            while pending := len(self._sources) + len(self._requests):
+            while True:
+                most = len(sources) + len(requests)
                 # Many runs in step would leave the loop and the store idle by turns. In two halves, they overlap.
-                most = pending // 2 if overlaps and pending >= _STAGGER and not staggered else COMMIT_OPERATIONS
-                async with self.lock:
-                    await self._commit(min(most, COMMIT_OPERATIONS))
-                if not (staggered := overlaps and bool(self._sources or self._requests)):
-                    await asyncio.sleep(0)  # those just told may have more within a turn, and it can ride together
+                most = (
+                    min(most // 2, COMMIT_OPERATIONS)
+                    if overlaps and most >= _STAGGER and not staggered
+                    else COMMIT_OPERATIONS
+                )
+                if lock.free:
+                    lock.free -= 1
+                else:
+                    await lock.acquire()
+                try:
+                    await self._commit(most)
+                finally:
+                    lock.release()
+                if sources or requests:
+                    if not (staggered := overlaps):
+                        await asyncio.sleep(0)  # those just told may have more within a turn, and it can ride together
+                elif self.stays:
+                    self.busy = staggered = False
+                    self._rest = self._loop.create_future()
+                    await self._rest
+                else:
+                    return
         finally:
-            self._task = None
+            if self._task is asyncio.current_task(self._loop):  # if it was cancelled at rest, it may have a successor
+                self.busy = False
 
     async def _commit(self, most: int) -> None:
         now, size = self._clock.time(), 0
-        operations: list[Operation] = []
-        requests = self._sent = []
+        operations: list[Any] = []
+        sent = self._sent
         # Half the room is kept for runs in progress, so that a flood of starts cannot starve them.
-        while self._requests and size < COMMIT_BYTES // 2 and len(requests) < min(most, COMMIT_OPERATIONS // 2):
+        while self._requests and size < COMMIT_BYTES // 2 and len(sent) < min(most, COMMIT_OPERATIONS // 2):
             request = self._requests.popleft()
             size += request[1]
             if not request[2].cancelled():
-                requests.append(request)
+                sent.append(request)
                 operations.append(request[0])
-        sources = []
-        for source in list(itertools.islice(self._sources, most - len(requests))):
+        sources: list[Source] = []
+        for source in list(self._sources):
+            if len(operations) >= most or (sources and size >= COMMIT_BYTES):
+                break
             del self._sources[source]
             append, taken = source.seal(COMMIT_BYTES - size, now)
-            sources.append((source, append))
+            sources.append(source)
             operations.append(append)
-            if (size := size + taken) >= COMMIT_BYTES:
-                break
-        accepted = await self._persist(operations, now) if operations else []
+            size += taken
+        try:
+            accepted = await self._store.commit(operations, now) if operations else []
+        except Exception as error:
+            await back_off(error, 0)
+            accepted = await patiently(self._store.commit, operations, now)
+            self.after_error()
         self.commits += 1
         self._free(size)
-        for (_, _, future, then), landed in zip(requests, accepted, strict=False):
-            if landed and then is not None:
+        place = 0
+        for _, _, future, then in sent:
+            if accepted[place] and then is not None:
                 then()
             if not future.done():
-                future.set_result(landed)
-        for (source, append), landed in zip(sources, accepted[len(requests) :], strict=True):
-            source.committed(append, landed)
-        self._sent = []
-
-    async def _persist(self, operations: list[Operation], now: float) -> list[bool]:
-        tries = 0
-        while True:
-            try:
-                accepted = await self._store.commit(operations, now)
-            except Exception as error:
-                await back_off(error, tries)
-                tries += 1
-            else:
-                if tries:
-                    self.after_error()
-                return accepted
+                future.set_result(accepted[place])
+            place += 1
+        for source in sources:
+            source.committed(operations[place], accepted[place])
+            place += 1
+        sent.clear()
 
     async def close(self, patience: float) -> None:
         """Commit what is pending, giving up after `patience` seconds."""
+        self.stays = False
         try:
-            if self._task is not None:
+            if self._task is not None and self.busy:
                 await asyncio.wait([self._task], timeout=patience)
         finally:
             self._closed = True

@@ -39,6 +39,7 @@ class Plan:
         validation.check_types(graph, self._by_name, self.types, codec)
         validation.check_skips(machine, graph, self._by_name)
         self.declared = Declared(tuple(graph.items()), machine.result.name if machine.result else None)
+        self.has_conditions = any(state.when is not None for state in machine.states.values())
         self._consumers: dict[str, list[tuple[Signature, int]]] = {}
         for name, needs in graph.items():
             for slot, need in enumerate(needs):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ class Signature:
         self.positional: list[str] = []
         self.required = 0
         self._rest = self._extra = ""
-        self._needs_keywords = False
+        needs_keywords = False
         if isinstance(task.fn, functools.partial):  # what it has bound is not for callers to pass, or for us to store
             free = [each for each in self._inspected.parameters.values() if each.name not in task.fn.keywords]
             self._inspected = self._inspected.replace(parameters=free)
@@ -42,9 +43,10 @@ class Signature:
             elif parameter.kind is parameter.VAR_KEYWORD:
                 self._extra = parameter.name
             else:
-                self._needs_keywords |= required
+                needs_keywords |= required
         self.result = self._form(codec, "return")
         self._leading = [self._forms[name] for name in self.positional]
+        self._most = -1 if needs_keywords else sys.maxsize if self._rest else len(self._leading)
 
     def override(self, fn: Callable[..., Any]) -> None:
         """Run another function under this task's name, types and policy."""
@@ -64,10 +66,10 @@ class Signature:
 
     def accepts(self, count: int) -> bool:
         """Whether that many positional arguments are enough and not too many."""
-        return not self._needs_keywords and self.required <= count and (count <= len(self._leading) or bool(self._rest))
+        return self.required <= count <= self._most
 
     def check(self, count: int, keywords: Sequence[str] = ()) -> None:
-        if keywords or not self.accepts(count):
+        if keywords or not self.required <= count <= self._most:
             try:
                 self._inspected.bind(*range(count), **dict.fromkeys(keywords))
             except TypeError as error:
@@ -92,10 +94,10 @@ class Signature:
         return EncodingError(f"argument {self.parameter(slot)!r} of {self.name!r}: {error}")
 
     def encode(self, args: Sequence[Any], start: int = 0) -> Args:
-        encoded, slot = [], start
+        encoded, slot, leading = [], start, self._leading
         try:
             for arg in args:
-                encoded.append(self.form(slot).encode(arg))
+                encoded.append((leading[slot] if slot < len(leading) else self.form(slot)).encode(arg))
                 slot += 1
         except EncodingError as error:
             raise self.misfit(slot, error) from None
@@ -113,12 +115,12 @@ class Signature:
     def decode(self, args: Args, keywords: Sequence[str] = ()) -> list[Any]:
         """All the values, those of the keywords last."""
         values: list[Any] = []
-        slots = self._slots(args, keywords) if keywords else range(len(args))
+        forms = [*map(self.form, self._slots(args, keywords))] if keywords or self._rest else self._leading
         try:
-            for slot, arg in zip(slots, args, strict=False):
-                values.append(self.form(slot).decode(arg))
+            for arg in args:
+                values.append(forms[len(values)].decode(arg))
         except EncodingError as error:
-            raise self.misfit(slots[len(values)], error) from None
+            raise self.misfit(self._slots(args, keywords)[len(values)], error) from None
         return values
 
     def _slots(self, args: Args, keywords: Sequence[str], start: int = 0) -> Sequence[int | str]:

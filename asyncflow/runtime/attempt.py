@@ -26,6 +26,7 @@ from asyncflow.runtime.idleness import awaited_by, is_locked_out
 from asyncflow.runtime.limits import Gate
 from asyncflow.runtime.offloop import call_in
 from asyncflow.runtime.scope import Scope
+from asyncflow.runtime.time_limit import TimeLimit
 
 if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
@@ -41,24 +42,23 @@ class _Refused(Exception):
 
 
 class Attempt(Scope):
-    tag = ""
-    """The task's name, where the path does not give it."""
-    shared: r.Args = ()
-    timed_out = False
-    _entered = _began = _napping = _queueing = _slotless = _holding = _checking = False
-    _gate: Gate | None = None
-    _awaiting = 0
-    _pool_slot: Slot | None = None
-    _timer: asyncio.TimerHandle | None = None
-    _sampler: asyncio.TimerHandle | None = None
-    _patience: asyncio.TimerHandle | None = None
-    _time_left: float | None = None
+    _napping = _queueing = _slotless = _checking = False
 
     def __init__(self, run: Resident, node: Node, parent: Scope | None, signature: Signature, ended: Ended) -> None:
+        Scope.__init__(self, run, node, parent)
         if signature.task_list is not None and signature.task_list != run.task_list.name:
             signature = run.host.stand_in(signature)
-        self.run, self.node, self.parent, self.signature, self._ended = run, node, parent, signature, ended
-        self.depth = parent.depth + 1 if parent else 0
+        self.signature, self._ended = signature, ended
+        self.tag = ""
+        """The task's name, where the path does not give it."""
+        self.shared: r.Args = ()
+        self.time_limit: TimeLimit | None = None
+        self.awaiting = 0
+        """How many durable calls its tasks await."""
+        self._entered = self._began = self._holding = False
+        self._gate: Gate | None = None
+        self._pool_slot: Slot | None = None
+        self._patience: asyncio.TimerHandle | None = None
 
     def start(self, context: contextvars.Context | None = None) -> None:
         self.run.live[self.node.path] = self
@@ -91,11 +91,11 @@ class Attempt(Scope):
             if node.cancelled:
                 self.on_cancel()
             args, kwargs = self._arguments()
-            if node.kind == STATE and not node.children:
+            if node.kind == STATE and run.plan.has_conditions and not node.children:
                 await self._check_when()
             if signature.timeout is not None:
-                self._time_left = signature.timeout
-                self._start_timer()
+                self.time_limit = TimeLimit(self, signature.timeout)
+                self.time_limit.go()
             if self._pool_slot is None or (signature.is_async and self._pool_slot.on_loop):
                 value = await signature.fn(*args, **kwargs)
             else:
@@ -125,7 +125,7 @@ class Attempt(Scope):
             run.broke(fault)
         finally:
             error = self.task = None  # one refers to this frame, and the other's context to this attempt
-            self.calls = self.pending = None  # they refer to it too
+            self.calls = self.pending = self.time_limit = None  # they refer to it too
             if self._gate is not None:
                 self._leave_gate()
 
@@ -228,7 +228,7 @@ class Attempt(Scope):
             if self.pending is not None or self.calls is not None or node.kind == STATE:
                 run.react()
 
-    # Slots and the timeout.
+    # Slots.
 
     async def take_slots(self) -> None:
         host, slot = self.run.host, None
@@ -245,19 +245,18 @@ class Attempt(Scope):
             raise
         finally:
             self._slotless = False
-        if self._holding or self._awaiting or self.closed:  # a helper task got there first
+        if self._holding or self.awaiting or self.closed:  # a helper task got there first
             host.slots.release()
             if slot is not None:
                 slot.release()
             return
         self._holding, self._pool_slot = True, slot
-        self._start_timer()
+        if self.time_limit is not None:
+            self.time_limit.go()
 
     def _release(self) -> None:
-        if self._timer is not None:
-            self._time_left = self._deadline - self.run.host.loop.time()
-            self._timer.cancel()
-            self._timer = None
+        if self.time_limit is not None:
+            self.time_limit.halt()
         if self._holding:
             self._holding = False
             self.run.host.slots.release()
@@ -266,22 +265,10 @@ class Attempt(Scope):
                 self._pool_slot = None
 
     def pause(self) -> None:
-        self._awaiting += 1
+        self.awaiting += 1
         self._release()
-        if self._time_left is not None and self._sampler is None and asyncio.current_task() is not self.task:
-            self._sample(0.0)
-
-    def _sample(self, elapsed: float) -> None:
-        """A helper task awaits a call. The time that the state works beside it counts, and is found by looking."""
-        self._sampler = None
-        if self._time_left is None or self.calls is None or self.closed or self.timed_out or not self._awaiting:
-            return
-        if elapsed and self.calls.is_working():
-            self._time_left -= elapsed
-            if self._time_left <= 0:
-                return self._expire()
-        interval = min(0.1, (self.signature.timeout or 0) / 10)
-        self._sampler = self.run.host.loop.call_later(interval, self._sample, interval)
+        if self.time_limit is not None and asyncio.current_task(self.run.host.loop) is not self.task:
+            self.time_limit.watch()
 
     def yield_slot(self) -> None:
         """Give up the slot if the state only waits for a lock, whose holder may be queueing for one."""
@@ -295,8 +282,8 @@ class Attempt(Scope):
         return self._slotless and (self._began or self.node.kind == CALL or self.depth > 2)
 
     def resume(self, may_wait: bool) -> bool:
-        self._awaiting -= 1
-        if self._awaiting or self.closed or self._holding:
+        self.awaiting -= 1
+        if self.awaiting or self.closed or self._holding:
             return True
         slots = self.run.host.slots
         if slots.free and self.signature.on_loop:
@@ -304,19 +291,9 @@ class Attempt(Scope):
             self._holding = True
         elif may_wait and not self.node.cancelled:
             return False
-        self._start_timer()
+        if self.time_limit is not None:
+            self.time_limit.go()
         return True
-
-    def _start_timer(self) -> None:
-        if self._timer is None and self._time_left is not None and not self.timed_out:
-            loop = self.run.host.loop
-            self._deadline = loop.time() + self._time_left
-            self._timer = loop.call_later(max(self._time_left, 0), self._expire)
-
-    def _expire(self) -> None:
-        self.timed_out, self._timer = True, None
-        assert self.task is not None
-        self.task.cancel()
 
     # Cancelling, stopping and parking.
 

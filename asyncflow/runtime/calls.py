@@ -22,8 +22,8 @@ from asyncflow.errors import EncodingError, UsageError
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime import failures
 from asyncflow.runtime.idleness import is_blocked
-from asyncflow.runtime.journal import resolve
 from asyncflow.runtime.turns import Load, Turns, Waiter
+from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
     from asyncflow.runtime.scope import Scope
@@ -35,13 +35,12 @@ _KINDS = ("state", "call", "branch", "fork", "wait", "child run")
 
 
 class Calls:
-    made = 0
-    refused = False
-    """A call has been held back because the state is owed a cancel."""
-
     def __init__(self, scope: Scope) -> None:
         self.scope, self.run = scope, scope.run
         self.turns = Turns(scope)
+        self.made = 0
+        self.refused = False
+        """A call has been held back because the state is owed a cancel."""
         self.live: dict[str, Callable[[], None] | None] = {}
         """Calls that are executing, or whose outcomes are not durable yet; a streamed fork has its listener."""
         self.cursors: dict[str, Callable[[], tuple[int, bool]]] = {}
@@ -52,22 +51,23 @@ class Calls:
         """Streamed forks whose loops have been left, and that are yet to be abandoned."""
         self._prefix = scope.node.path + CALL
         self._counts: dict[str, int] = {}
-        self._used: set[str] = set()
-        self._unstarted: dict[str, tuple[str | None, Coroutine[Any, Any, Any] | None]] = {}
+        self._used: dict[str, str | None] = {}
+        """The paths that have been taken, each with the label of its default key if it has one."""
+        self._unstarted: dict[str, Coroutine[Any, Any, Any] | None] = {}
         self._watchers: dict[asyncio.Future[None], str | None] = {}
         self._postponed: list[str] = []
 
     def reserve(self, label: str, key: str | None) -> str:
         """The path of a call that is being made."""
-        scope = self.scope
-        if asyncio._get_running_loop() is not self.run.host.loop:
+        scope, loop = self.scope, self.run.host.loop
+        if asyncio._get_running_loop() is not loop:
             raise UsageError(
                 f"state {scope.state!r} called {label!r} off the runtime's loop; only an async task "
                 f"on that loop can make durable calls"
             )
         if key is not None:
             path = self._prefix + check_name(key, "a call's key")
-        elif asyncio.current_task() is scope.task or scope.closed or self.run.fenced:
+        elif asyncio.current_task(loop) is scope.task or scope.closed or self.run.fenced:
             number = self._counts.get(label, 0)
             self._counts[label] = number + 1
             path = f"{self._prefix}{label}#{number}"
@@ -81,15 +81,15 @@ class Calls:
             raise UsageError(f"state {scope.state!r} used the key {path.removeprefix(self._prefix)!r} twice")
         if scope.depth >= MAX_DEPTH:
             raise UsageError(f"calls are nested more than {MAX_DEPTH} deep at {label!r}; loop with again() instead")
-        self._used.add(path)
+        self._used[path] = label if key is None else None
         self.made += 1
         if (handling := sys.exception()) is not None:
             failures.mark_answered(handling)
         return path
 
-    def promise(self, path: str, label: str | None, call: C) -> C:
-        """Note a call that must be awaited. `label` is that of its default key."""
-        self._unstarted[path] = label, call
+    def promise(self, path: str, call: C) -> C:
+        """Note a call that must be awaited."""
+        self._unstarted[path] = call
         return call
 
     def is_replaying(self) -> bool:
@@ -98,13 +98,13 @@ class Calls:
     async def enter(self, path: str, kind: int) -> Node | None:
         """The node of a call that is being awaited, if the history has one."""
         scope, run = self.scope, self.run
-        label, _ = self._unstarted.pop(path, (None, None))
+        self._unstarted.pop(path, None)
         if scope.closed or run.fenced:
             raise asyncio.CancelledError
         node = run.state.nodes.get(path)
         if scope.node.cancelled:
             if not scope.told and (node is None or 0 < scope.node.interrupted < node.added):
-                await self._refuse(path, label)
+                await self._refuse(path)
             if node is None:
                 await run.durable()  # or a crash could forget that clean-up had begun
                 if scope.closed:
@@ -113,10 +113,9 @@ class Calls:
             raise run.mismatch(path, f"it was a {_KINDS[node.kind]} and is now a {_KINDS[kind]}")
         return node
 
-    async def _refuse(self, path: str, label: str | None) -> None:
+    async def _refuse(self, path: str) -> None:
         """The cancel lands at this await, and the clean-up gets the key as it did the first time."""
-        self._used.discard(path)
-        if label is not None:
+        if (label := self._used.pop(path)) is not None:
             self._counts[label] -= 1
         self.refused = True
         self.scope.on_cancel()
@@ -218,7 +217,7 @@ class Calls:
             self.turns.offer(waiter, node.settled or self.run.stored, outcome)
         elif listener is not None:
             listener()
-        for watcher, path in self._watchers.items():
+        for watcher, path in self._watchers.items() if self._watchers else ():
             if path == node.path or not self.live:
                 resolve(watcher)
         if self.scope.node.cancelled:
@@ -300,7 +299,7 @@ class Calls:
             try:
                 await asyncio.sleep(0)  # one that was handed to a task has yet to take its first step
             finally:
-                for path, (_, call) in self._unstarted.items():
+                for path, call in self._unstarted.items():
                     if call is not None and inspect.getcoroutinestate(call) != inspect.CORO_CREATED:
                         continue
                     if call is not None:

@@ -30,10 +30,11 @@ def _is_small(state: RunState) -> bool:
 
 
 class Checkpoints:
-    _seq = _size = _grown = 0
-    _weight = 1
-    _made: Checkpoint | None = None
-    _making = False
+    def __init__(self) -> None:
+        self._seq = self._size = self._grown = 0
+        self._weight = 1
+        self._made: Checkpoint | None = None
+        self._making = False
 
     def note(self, last: Checkpoint | None, weight: int, grown: int = 0) -> None:
         self._weight, self._grown = max(weight, 1), grown

@@ -25,7 +25,7 @@ from asyncflow.machine.context import Call
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Plan
 from asyncflow.runtime.calls import Calls
-from asyncflow.runtime.journal import resolve
+from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
@@ -33,11 +33,8 @@ if TYPE_CHECKING:
 
 def child(calls: Calls, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
     name, data, plan = calls.run.host.catalogue.prepare(machine, input)
-    label = f"child:{name}"
-    path = calls.reserve(label, key)
-    return calls.promise(
-        path, None if key else label, _child(calls, r.Spawned(path, name, (data,), id), plan, key is None)
-    )
+    path = calls.reserve(f"child:{name}", key)
+    return calls.promise(path, _child(calls, r.Spawned(path, name, (data,), id), plan, key is None))
 
 
 async def _child(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bool) -> Any:

@@ -49,9 +49,8 @@ class Forking:
         elif isinstance(fork.items, list | dict | deque):
             fork.items = list(fork.items)  # what the caller does to it from now on is no matter
         size = len(fork.items) if isinstance(fork.items, list | tuple | range) and fork.identity is None else None
-        label = FORK + signature.name
-        self._path = calls.reserve(label, key)
-        calls.promise(self._path, None if key else label, None)
+        self._path = calls.reserve(FORK + signature.name, key)
+        calls.promise(self._path, None)
         self._forked = r.Forked(self._path, signature.name, shared, fork.return_exceptions, fork.quorum, size)
         self._compare = key is None
 

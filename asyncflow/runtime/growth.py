@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncflow.core import records as r
 from asyncflow.core.names import INPUT
-from asyncflow.core.state import BRANCH, JOIN
+from asyncflow.core.state import JOIN
 from asyncflow.errors import DefinitionError, EncodingError, UsageError
 from asyncflow.machine.event import Event
 from asyncflow.machine.task import Task
@@ -25,13 +25,11 @@ class Pending:
 
     def _join(self) -> Scope | None:
         """The nearest enclosing join, or None if that is in the run which this one works for."""
-        nearest = next((each for each in self._scope.lineage() if each.node.kind in (BRANCH, JOIN)), None)
-        origin = self._scope.run.state.origin
-        if nearest is not None and nearest.node.kind == BRANCH:
-            return nearest.parent
-        if nearest is None and origin and origin.in_branch:
-            return None
-        raise UsageError(f"add_branch() was called in state {self._scope.state!r}, which is not inside a fork's branch")
+        scope = self._scope
+        if not scope.is_in_branch():
+            raise UsageError(f"add_branch() was called in state {scope.state!r}, which is not inside a fork's branch")
+        branch = scope.nearest_fork()
+        return branch and branch.parent
 
     def add_branch(self, task: Task[..., Any], args: tuple[Any, ...]) -> None:
         join, signature = self._join(), self._plan.signature(task)

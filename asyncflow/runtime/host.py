@@ -28,7 +28,7 @@ from asyncflow.machine.signature import Signature
 from asyncflow.reactors import ReactorPool, SimpleReactor
 from asyncflow.runtime import remote
 from asyncflow.runtime.attempt import Attempt
-from asyncflow.runtime.journal import Journal, resolve
+from asyncflow.runtime.journal import Journal
 from asyncflow.runtime.keeper import Keeper
 from asyncflow.runtime.limits import Gates
 from asyncflow.runtime.poller import Poller
@@ -36,8 +36,8 @@ from asyncflow.runtime.quarantine import Quarantine
 from asyncflow.runtime.resident import Resident
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.settings import Settings
-from asyncflow.runtime.slots import Slots
 from asyncflow.stores.protocol import UNLISTED, Batch, Create, Row, Send, Store
+from asyncflow.waiting import Slots, resolve
 
 TICK = 0.1
 MOST_IDLE = 2000
@@ -89,7 +89,7 @@ class Host(Connection):
         self._tasks: set[asyncio.Task[None]] = set()
         self._stop = self.loop.create_future()
         self._emptied = self.loop.create_future()
-        self.committer.after_error = self._resync
+        self.committer.after_error, self.committer.stays = self._resync, True
 
     async def open(self, lease: float | None = None) -> None:
         await super().open(self._settings.lease)
@@ -114,7 +114,7 @@ class Host(Connection):
                     services.cancel_scope.cancel()
         finally:
             self._hand_back()
-            self._poller.disarm()
+            self._poller.alarm.move(None)
             try:
                 await self.committer.close(CLOSING_SECONDS)
                 await self._reap()
@@ -278,10 +278,7 @@ class Host(Connection):
         if (run := self.runs.get(id)) is not None and run.stored < run.state.seq:
             run.flush()
             seq = run.state.seq
-            while run.stored < seq and self.runs.get(id) is run:
-                await asyncio.sleep(0)
-                async with self.committer.lock:
-                    pass
+            await self.committer.until(lambda: run.stored >= seq or self.runs.get(id) is not run)
 
     def ring(self, run: Resident) -> None:
         self._poller.ringing[run] = None

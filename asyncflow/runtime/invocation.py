@@ -21,7 +21,7 @@ def call(calls: Calls, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict
     encoded = signature.encode(args) + signature.encode_keywords(kwargs) if kwargs else signature.encode(args)
     path = calls.reserve(signature.name, key)
     coroutine = _call(calls, signature, r.Called(path, signature.name, encoded, keywords), key is None)
-    return calls.promise(path, None if key else signature.name, coroutine)
+    return calls.promise(path, coroutine)
 
 
 async def _call(calls: Calls, signature: Signature, called: r.Called, compare: bool) -> Any:

@@ -1,7 +1,6 @@
 """A fork in progress: it starts branches as there is room, and closes the barrier after the last.
 
-- Only a window of branches is in memory. Without a `limit`, the forks at one depth of a run share
-  a few windows between them, and each may always have one branch.
+- Only a window of branches is in memory: its `limit`, or what `Shares` gives it.
 - A branch frees its place when it returns. One that it added starts only once that is durable.
 - The join settles only when no branch is executing and its source has been closed.
 """
@@ -24,8 +23,6 @@ from asyncflow.runtime.calls import Calls
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.source import Source
 
-_FAVOURED = 4
-
 
 class Consumer(Protocol):
     def took(self, seq: int, outcome: r.Done | r.Failed) -> None:
@@ -39,10 +36,6 @@ class Consumer(Protocol):
 
 
 class Join(Scope):
-    _stepping = False
-    _source: Source | None = None
-    running = 0
-
     def __init__(self, calls: Calls, node: Node, fork: Fork[Any] | None, consumer: Consumer | None) -> None:
         """With no `fork`, it only sees a cancelled join's branches to their end."""
         super().__init__(calls.run, node, calls.scope)
@@ -51,7 +44,11 @@ class Join(Scope):
         self._caller, self._fork, self._consumer = calls, fork, consumer
         self._prefix = node.path + BRANCH_MARK
         self._recorded: deque[Node] = deque()
-        self._durable_growth = 0
+        self._durable_growth = self.running = 0
+        self._limit = fork and fork.limit
+        self._shares = self.run.shares[self.depth]
+        self._source: Source | None = None
+        self._stepping = False
 
     def start(self) -> None:
         run, node = self.run, self.node
@@ -60,7 +57,7 @@ class Join(Scope):
         self.signature = signature
         self._context = contextvars.copy_context()
         run.live[node.path] = self
-        run.joins[self.depth] = run.joins.get(self.depth, 0) + 1
+        self._shares.enter()
         recorded = [child for child in run.state.children(node) if child.kind == BRANCH and child.status == OPEN]
         if not self.barrier.exhausted:
             self._source = Source(self)
@@ -89,23 +86,19 @@ class Join(Scope):
         if run.host.draining:
             run.held_back = True
             return 0
-        width = (self._fork and self._fork.limit) or self._share()
+        width = self._limit or self._shares.width(self)
         if self._consumer is not None and self._consumer.backlog() > width:
             return 0
         return width - self.running - (len(self._source.items) if self._source else 0)
 
-    def _share(self) -> int:
-        """A few forks at a depth get a whole window each, as branches begun one at a time cost twice as much."""
-        run = self.run
-        favoured = run.favoured.setdefault(self.depth, set())
-        if len(favoured) < _FAVOURED:
-            favoured.add(self)
-        return run.host.window if self in favoured else max(1, run.host.window // run.joins[self.depth])
-
     def step_soon(self) -> None:
         if not self._stepping:
             self._stepping = True
-            self.run.host.loop.call_soon(self.run.guard, self._step, context=self._context)
+            if self._limit or not self._shares.puts_off(self):
+                self.schedule_step()
+
+    def schedule_step(self) -> None:
+        self.run.host.loop.call_soon(self.run.guard, self._step, context=self._context)
 
     def _step(self) -> None:
         self._stepping = False
@@ -195,8 +188,7 @@ class Join(Scope):
             return
         self.settled = True
         del run.live[node.path]
-        run.joins[self.depth] -= 1
-        run.favoured.get(self.depth, set()).discard(self)
+        self._shares.leave(self)
         if record is not None:
             run.write(record)
         elif error and self._consumer is not None:

@@ -10,9 +10,10 @@
 from __future__ import annotations
 
 import abc
-import asyncio
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from asyncflow.core.fold import apply
@@ -20,6 +21,7 @@ from asyncflow.core.records import Record, encode, pack
 from asyncflow.core.state import RunState
 from asyncflow.runtime.checkpoints import Checkpoints
 from asyncflow.stores.protocol import Append, Batch, Status
+from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
     from asyncflow.runtime.host import Host
@@ -29,29 +31,21 @@ _BATCH_RECORDS = 1000
 _COPY_BYTES = 4096
 
 
-def resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
-
-
 class Journal(abc.ABC):
-    fenced = False
-    idle = False
-    status: Status = "running"
-    reason: str | None = None
-    release = False
-    due: float | None = None
-
     def __init__(self, host: Host, id: str, epoch: int, seq: int) -> None:
         self.host, self.id, self.epoch = host, id, epoch
         self.committer = host.committer
         self.state = RunState()
         self.stored = seq
         """The last record that is durable."""
+        self.fenced = self.idle = self.release = False
+        self.status: Status = "running"
+        self.reason: str | None = None
+        self.due: float | None = None
         self.checkpoints = Checkpoints()
-        self._pending: deque[bytes] = deque()
+        self._pending: list[bytes] = []
         self._acks: deque[tuple[int, Callable[[], None]]] = deque()
-        self._read: deque[tuple[int, int]] = deque()
+        self._read: list[tuple[int, int]] = []
         self._marked = False
 
     def write(self, record: Record) -> None:
@@ -60,11 +54,11 @@ class Journal(abc.ABC):
         if self.idle:
             self.rouse()
         data = encode(record)
-        if len(data) > _COPY_BYTES:
+        if (size := len(data)) > _COPY_BYTES:
             data = bytes(memoryview(data))  # the encoder leaves half as much again allocated
         apply(self.state, record)
         self._pending.append(data)
-        self.committer.queued += len(data)
+        self.committer.queued += size
         if not self._marked:
             self.host.unflushed[self] = None
 
@@ -106,13 +100,14 @@ class Journal(abc.ABC):
         pending, seq, size = self._pending, self.stored, 0
         batches: list[Batch] = []
         while pending and (size < budget or not batches):
-            chunk = [pending.popleft()]
-            room = _BATCH_BYTES - len(chunk[0])
-            while pending and len(pending[0]) <= room and len(chunk) < _BATCH_RECORDS:
-                chunk.append(pending.popleft())
-                room -= len(chunk[-1])
-            batches.append(Batch(seq + 1, len(chunk), now, pack(chunk)))
-            seq, size = seq + len(chunk), size + _BATCH_BYTES - room
+            chunk = pending[:_BATCH_RECORDS]
+            if (taken := sum(map(len, chunk))) > _BATCH_BYTES:
+                del chunk[bisect_right(list(accumulate(map(len, chunk))), _BATCH_BYTES) or 1 :]
+                taken = sum(map(len, chunk))
+            count = len(chunk)
+            del pending[:count]
+            batches.append(Batch(seq + 1, count, now, pack(chunk)))
+            seq, size = seq + count, size + taken
         if pending:
             append = Append(self.id, self.epoch, self.stored, batches, "running")
             self.committer.mark(self)
@@ -120,9 +115,8 @@ class Journal(abc.ABC):
             append = Append(self.id, self.epoch, self.stored, batches, self.status, self.reason, self.release, self.due)
             self._marked = False
         if self._read:
-            append.read = read = []
-            while self._read and self._read[0][0] <= seq:
-                read.append(self._read.popleft()[1])
+            append.read = [mail for folded, mail in self._read if folded <= seq]
+            del self._read[: len(append.read)]
         append.checkpoint = self.checkpoints.offer(self, seq, size)
         return append, size
 
@@ -130,11 +124,12 @@ class Journal(abc.ABC):
         if not accepted or append.release:
             self.drop(accepted)
             return
-        self.stored, acks = append.next_seq, self._acks
+        stored = self.stored = append.next_seq
+        acks = self._acks
         try:
-            while acks and acks[0][0] <= self.stored and not self.fenced:
+            while acks and acks[0][0] <= stored and not self.fenced:
                 acks.popleft()[1]()
-            self.advanced()
+            self.check_idle_soon()
         except Exception as error:
             self.broke(error)
 
@@ -150,7 +145,7 @@ class Journal(abc.ABC):
         """The run has been released, or a write was refused because it had been taken."""
 
     @abc.abstractmethod
-    def advanced(self) -> None: ...
+    def check_idle_soon(self) -> None: ...
 
     @abc.abstractmethod
     def broke(self, error: Exception) -> None: ...

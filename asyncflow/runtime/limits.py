@@ -8,8 +8,7 @@ import asyncio
 import functools
 
 from asyncflow.clock import Clock
-from asyncflow.runtime.journal import resolve
-from asyncflow.runtime.slots import Slots
+from asyncflow.waiting import Slots, resolve
 
 _SLOP = 0.005
 """A start that is this late keeps its place in the rhythm, so the loop's coarse timers do not lower the rate."""
@@ -46,8 +45,7 @@ class Gate:
             self._places.release()
 
     async def _keep_pace(self, gap: float) -> None:
-        await self._turnstile.acquire()
-        try:
+        async with self._turnstile:
             while (now := self._clock.time()) < self._next_start <= now + 2 * gap:
                 rung = asyncio.get_running_loop().create_future()
                 alarm = self._clock.call_at(self._next_start, functools.partial(resolve, rung))
@@ -56,8 +54,6 @@ class Gate:
                 finally:
                     alarm.cancel()
             self._next_start = (self._next_start if 0 <= now - self._next_start < _SLOP else now) + gap
-        finally:
-            self._turnstile.release()
 
 
 class Gates:

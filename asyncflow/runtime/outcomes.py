@@ -42,7 +42,7 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
     if isinstance(error, asyncio.CancelledError):
         if node.cancelled:
             return r.Stopped(node.path)
-        if attempt.timed_out:
+        if attempt.time_limit is not None and attempt.time_limit.expired:
             cancel, error = error, TimeoutError(f"state {attempt.state!r} took more than {task.timeout:g} s")
             error.__cause__ = cancel
     elif isinstance(error, Skip):

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from asyncflow.client.committer import back_off
-from asyncflow.clock import Alarm
+from asyncflow.runtime.alarm import MovableAlarm
 from asyncflow.stores.protocol import Poll, Work
 
 if TYPE_CHECKING:
@@ -34,8 +34,6 @@ class Poller:
     _unblock = True
     _polling = _squeeze = False
     _seen_commits = -1
-    _alarm: Alarm | None = None
-    _alarm_at: float | None = None
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -44,6 +42,7 @@ class Poller:
         self._queues = deque(host.queues)
         self._shares = {name: _FIRST_SHARE for name, (plan, _) in host.queues.items() if name != plan.name}
         self._finished: dict[str, int] = {}
+        self.alarm = MovableAlarm(host.clock, self.poke)
         self.ringing: dict[Resident, None] = {}
 
     def poke(self) -> None:
@@ -75,18 +74,8 @@ class Poller:
         return not (self._polling or self._poked.is_set())
 
     def wake_at(self, due: float) -> None:
-        if self._alarm_at is None or due < self._alarm_at:
-            self.disarm()
-            self._alarm, self._alarm_at = self._host.clock.call_at(due, self._rang), due
-
-    def disarm(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm = self._alarm_at = None
-
-    def _rang(self) -> None:
-        self._alarm = self._alarm_at = None
-        self.poke()
+        if self.alarm.at is None or due < self.alarm.at:
+            self.alarm.move(due)
 
     async def serve(self) -> None:
         failures = 0
@@ -123,9 +112,7 @@ class Poller:
             self.poke()
         self._hand_out(work, now)
         if work.next_due is None or work.next_due > now:
-            self.disarm()
-            if work.next_due is not None:
-                self.wake_at(work.next_due)
+            self.alarm.move(work.next_due)
 
     def _hand_out(self, work: Work, now: float) -> None:
         host = self._host

@@ -14,7 +14,7 @@ import msgspec
 
 from asyncflow.client.committer import patiently
 from asyncflow.core import records as r
-from asyncflow.core.state import BRANCH, FAILED, JOIN
+from asyncflow.core.state import FAILED
 from asyncflow.errors import EncodingError, Skip
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.signature import Signature
@@ -66,11 +66,15 @@ async def _delegate(*args: Any, **kwargs: Any) -> Any:
     assert isinstance(attempt, Scope)
     run, calls, signature = attempt.run, attempt.open_calls(), attempt.signature
     assert signature.task.task_list is not None
-    nearest = next((scope.node.kind for scope in attempt.lineage() if scope.node.kind in (BRANCH, JOIN)), None)
-    in_branch = nearest == BRANCH or (nearest is None and bool(run.state.origin and run.state.origin.in_branch))
     encoded = [msgspec.Raw(arg) for arg in signature.encode(args) + signature.encode_keywords(kwargs)]
     job = _Job(
-        signature.name, encoded, tuple(kwargs), attempt.run_id, attempt.state, attempt.idempotency_key, in_branch
+        signature.name,
+        encoded,
+        tuple(kwargs),
+        attempt.run_id,
+        attempt.state,
+        attempt.idempotency_key,
+        attempt.is_in_branch(),
     )
     path = calls.reserve("remote", None)
     queue = queue_name(run.plan.name, signature.task.task_list)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, cast
 
@@ -33,6 +34,7 @@ from asyncflow.runtime.journal import Journal
 from asyncflow.runtime.mailbox import Mailbox
 from asyncflow.runtime.quarantine import SUSPECT
 from asyncflow.runtime.scope import Scope
+from asyncflow.runtime.shares import Shares
 from asyncflow.runtime.timers import Timers
 from asyncflow.stores.protocol import Batch, Mail, Row, Status
 
@@ -58,16 +60,10 @@ class Resident(Journal):
     call = staticmethod(invocation.call)
     fork = Forking
 
-    closed: r.Closed | None = None
     held_back = False
     """Work was left unstarted because the runtime is stopping."""
     missed_mail = False
-    pins = 0
-    """Attempts that hold or await a place under a task's `limit` or `rate`."""
-    _timers: Timers | None = None
     _mailbox: Mailbox | None = None
-    _loading: asyncio.Task[None] | None = None
-    _checking = False
     _unfired = 0
 
     def __init__(self, host: Host, id: str, queue: str, epoch: int, seq: int) -> None:
@@ -75,13 +71,22 @@ class Resident(Journal):
         self.queue = queue
         self.plan, self.task_list = host.queues[queue]
         self.live: dict[str, Live] = {}
-        self.joins: dict[int, int] = {}
-        self.favoured: dict[int, set[Join]] = {}
+        self.closed: r.Closed | None = None
+        self.pins = 0
+        """Attempts that hold or await a place under a task's `limit` or `rate`."""
+        self._timers: Timers | None = None
+        self._loading: asyncio.Task[None] | None = None
+        self._checking = False
         self.children: dict[str, list[ChildRun]] = {}
 
     @functools.cached_property
     def reader(self) -> Reader:
         return Reader(self.host.read_patiently, self.id)
+
+    @functools.cached_property
+    def shares(self) -> defaultdict[int, Shares]:
+        """By depth."""
+        return defaultdict(functools.partial(Shares, self.host))
 
     def source(self, head: int) -> StoredSource:
         task_list = self.task_list
@@ -264,9 +269,6 @@ class Resident(Journal):
 
     # Resting and leaving.
 
-    def advanced(self) -> None:
-        self.check_idle_soon()
-
     def check_idle_soon(self, however_wide: bool = False) -> None:
         may_rest = (
             self._timers or self.state.waiters or self.children or self.pins or not self.live or self.host.draining
@@ -336,7 +338,8 @@ class Resident(Journal):
             each.stop()
 
     def left(self, accepted: bool) -> None:
-        self._fence()
+        if self.live or not self.release:  # or `leave` has done it
+            self._fence()
         self.host.lost_or_released(self, accepted)
 
     def is_doomed(self) -> bool:

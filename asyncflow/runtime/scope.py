@@ -12,7 +12,7 @@ from asyncflow.clock import Duration
 from asyncflow.core import records as r
 from asyncflow.core.names import ADDED, root_of, show
 from asyncflow.core.names import BRANCH as BRANCH_MARK
-from asyncflow.core.state import BRANCH, Node
+from asyncflow.core.state import BRANCH, JOIN, Node
 from asyncflow.errors import UsageError
 from asyncflow.machine.context import Call, History, Joined
 from asyncflow.machine.event import Event
@@ -33,19 +33,19 @@ class Scope:
     """Most attempts make no calls and add nothing, so all that is made on first use."""
 
     signature: Signature
-    calls: Calls | None = None
-    pending: Pending | None = None
-    task: asyncio.Task[None] | None = None
-    """The one task that may make calls without keys."""
-    closed = False
-    """Its code has ended, and whatever that left running can make no more calls."""
-    settled = False
-    told = False
-    """It has been given its cancel."""
 
     def __init__(self, run: Resident, node: Node, parent: Scope | None) -> None:
         self.run, self.node, self.parent = run, node, parent
-        self.depth: int = parent.depth + 1 if parent else 0
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        self.calls: Calls | None = None
+        self.pending: Pending | None = None
+        self.task: asyncio.Task[None] | None = None
+        """The one task that may make calls without keys."""
+        self.closed = False
+        """Its code has ended, and whatever that left running can make no more calls."""
+        self.settled = False
+        self.told = False
+        """It has been given its cancel."""
 
     def open_calls(self) -> Calls:
         if self.calls is None:
@@ -64,6 +64,14 @@ class Scope:
         while parent := scopes[-1].parent:
             scopes.append(parent)
         return scopes
+
+    def is_in_branch(self) -> bool:
+        """Whether a branch encloses it more nearly than a fork's source does, here or in the run that it works for."""
+        nearest, origin = self.nearest_fork(), self.run.state.origin
+        return nearest.node.kind == BRANCH if nearest else bool(origin and origin.in_branch)
+
+    def nearest_fork(self) -> Scope | None:
+        return next((scope for scope in self.lineage() if scope.node.kind in (BRANCH, JOIN)), None)
 
     def is_corrected(self) -> bool:
         return any(scope.node.amended for scope in self.lineage())
@@ -124,7 +132,7 @@ class Scope:
         return RunQueries(self.run)
 
     def call(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call:
-        return self.run.call(self.open_calls(), task, args, kwargs, key)
+        return self.run.call(self.calls or self.open_calls(), task, args, kwargs, key)
 
     def fork(self, fork: Fork[Any], key: str | None) -> Joined:
         return self.run.fork(self.open_calls(), fork, key)

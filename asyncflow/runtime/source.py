@@ -20,7 +20,7 @@ from asyncflow.core.state import OPEN, Node
 from asyncflow.errors import EncodingError
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.fork import Fork
-from asyncflow.runtime.journal import resolve
+from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
     from asyncflow.runtime.join import Join

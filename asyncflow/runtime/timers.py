@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from heapq import heapify, heappop, heappush
 from typing import TYPE_CHECKING
 
-from asyncflow.clock import Alarm
 from asyncflow.core.records import Woke
 from asyncflow.core.state import OPEN, WAIT, Node
-from asyncflow.runtime.journal import resolve
+from asyncflow.runtime.alarm import MovableAlarm
+from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
@@ -20,12 +21,11 @@ _START = ""
 class Timers:
     """An entry that stops mattering is not removed until it reaches the top, or the heap has doubled."""
 
-    _alarm: Alarm | None = None
-    _alarm_at: float | None = None
     _tidy_at = 64
 
     def __init__(self, run: Resident) -> None:
         self._run, self._clock = run, run.host.clock
+        self._alarm = MovableAlarm(self._clock, functools.partial(run.host.ring, run))
         self._heap: list[tuple[float, int, str]] = []
         self._gated: list[str] = []
         self.naps: dict[str, asyncio.Future[None]] = {}
@@ -91,12 +91,4 @@ class Timers:
 
     def wind(self) -> None:
         """Set the alarm for the earliest entry, or clear it if the run is fenced."""
-        due = None if self._run.fenced else self.earliest()
-        if due != self._alarm_at:
-            if self._alarm is not None:
-                self._alarm.cancel()
-            self._alarm, self._alarm_at = None if due is None else self._clock.call_at(due, self._rang), due
-
-    def _rang(self) -> None:
-        self._alarm = self._alarm_at = None
-        self._run.host.ring(self._run)
+        self._alarm.move(None if self._run.fenced else self.earliest())

@@ -17,9 +17,11 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from asyncflow.core.state import BRANCH, DONE, FAILED
 from asyncflow.runtime.idleness import awaited_by
-from asyncflow.runtime.journal import resolve
+from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
     from asyncflow.runtime.scope import Scope
@@ -34,27 +36,22 @@ _UNHEEDED = 16
 """After this many outcomes that woke nothing, the state is in a wide gather and gets the rest together."""
 
 
-class Waiter:
-    __slots__ = ("added", "future", "leaving", "load", "offered", "outcome", "path", "patience", "task")
-
-    def __init__(
-        self, path: str, added: int, future: asyncio.Future[Any], task: asyncio.Task[Any] | None, load: Load | None
-    ) -> None:
-        self.path, self.added, self.future, self.task = path, added, future, task
-        self.load = load
-        """Turns what is offered into what is handed over."""
-        self.offered = False
-        self.leaving = False
-        """It has abandoned the call, and waits only for its end."""
-        self.patience: float | None = None
-        """For a timeout: how long its body may take to get as far as it had."""
-        self.outcome: Any = None
+class Waiter(msgspec.Struct, eq=False):
+    path: str
+    added: int
+    future: asyncio.Future[Any]
+    task: asyncio.Task[Any] | None
+    load: Load | None
+    """Turns what is offered into what is handed over."""
+    offered: bool = False
+    leaving: bool = False
+    """It has abandoned the call, and waits only for its end."""
+    patience: float | None = None
+    """For a timeout: how long its body may take to get as far as it had."""
+    outcome: Any = None
 
 
 class Turns:
-    _queueing: asyncio.Task[Any] | None = None
-    """The task that has been handed an outcome, and waits for a slot to act on it."""
-
     def __init__(self, scope: Scope) -> None:
         self._scope, self._run = scope, scope.run
         self.waiting: dict[str, Waiter] = {}
@@ -66,6 +63,8 @@ class Turns:
         self._order = count()
         self._driver: asyncio.Task[None] | None = None
         self._asked: asyncio.Future[None] | None = None
+        self._queueing: asyncio.Task[Any] | None = None
+        """The task that has been handed an outcome, and waits for a slot to act on it."""
         self._unheeded = 0
         if scope.node.children:
             for node in scope.run.state.children(scope.node):
@@ -95,8 +94,8 @@ class Turns:
 
     def expect(self, path: str, added: int, load: Load | None = None) -> Waiter:
         self.ask(path)
-        task = asyncio.current_task()
-        waiter = self.waiting[path] = Waiter(path, added, self._run.host.loop.create_future(), task, load)
+        loop = self._run.host.loop
+        waiter = self.waiting[path] = Waiter(path, added, loop.create_future(), asyncio.current_task(loop), load)
         return waiter
 
     def offer(self, waiter: Waiter, seq: int, outcome: Any) -> None:
@@ -104,7 +103,7 @@ class Turns:
             return
         waiter.offered, waiter.outcome = True, outcome
         at_once = not (self._driver or self._queueing or waiter.load or self._expected) and seq <= self._run.stored
-        if at_once and not self._is_behind(seq, waiter):
+        if at_once and (waiter.patience is None or not self._is_behind(seq, waiter)):
             if self._hand_over(waiter):
                 self._drive(True)
         else:

@@ -39,7 +39,7 @@ async def _open(calls: Calls, path: str, names: tuple[str, ...], deadline: float
 def sleep(calls: Calls, until: Duration | datetime, key: str | None) -> Call:
     deadline = _deadline(calls, until, "the length of a sleep")
     path = calls.reserve("sleep", key)
-    return calls.promise(path, None if key else "sleep", _sleep(calls, path, deadline))
+    return calls.promise(path, _sleep(calls, path, deadline))
 
 
 async def _sleep(calls: Calls, path: str, deadline: float) -> None:
@@ -52,9 +52,8 @@ def wait(
 ) -> Call:
     deadline = None if timeout is None else _deadline(calls, timeout, "timeout")
     types = {event.name: calls.run.host.codec.form(event.type).annotation for event in events}
-    label = f"wait:{events[0].name}"
-    path = calls.reserve(label, key)
-    return calls.promise(path, None if key else label, _wait(calls, path, types, deadline, bool(fresh)))
+    path = calls.reserve(f"wait:{events[0].name}", key)
+    return calls.promise(path, _wait(calls, path, types, deadline, bool(fresh)))
 
 
 async def _wait(calls: Calls, path: str, types: dict[str, Any], deadline: float | None, fresh: bool) -> Any:
@@ -89,7 +88,7 @@ class Timeout:
         self._deadline = _deadline(calls, limit, "timeout")
         self._length = max(0.0, self._deadline - calls.run.host.clock.time())
         self._path = calls.reserve("timeout", key)
-        calls.promise(self._path, None if key else "timeout", None)
+        calls.promise(self._path, None)
 
     async def __aenter__(self) -> None:
         self._node = await _open(self._calls, self._path, (), self._deadline, False)

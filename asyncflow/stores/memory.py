@@ -28,19 +28,19 @@ from asyncflow.stores.protocol import (
     Send,
     Status,
     Transaction,
+    Value,
     Work,
 )
 
 
-@attrs.define
-class _Run:
+class _Run(Value):
     row: Row
     history: list[Batch]
     checkpoint: Checkpoint | None = None
-    inbox: dict[int, tuple[float, Mail]] = attrs.Factory(dict)
-    keys: set[str] = attrs.Factory(set)
-    watchers: set[str] = attrs.Factory(set)
-    watching: set[str] = attrs.Factory(set)
+    inbox: dict[int, tuple[float, Mail]] = {}
+    keys: set[str] = set()
+    watchers: set[str] = set()
+    watching: set[str] = set()
 
 
 @attrs.define
@@ -54,6 +54,10 @@ class Memory:
     """Heaps by owner and machine. An entry that no longer matches its row is skipped."""
     hints: dict[str, Callable[[], None]] = attrs.Factory(dict)
     commits: int = 0
+
+
+def _earlier(due: float | None, other: float) -> float:
+    return other if due is None else min(due, other)
 
 
 class MemoryStore:
@@ -92,17 +96,17 @@ class MemoryStore:
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
         self._memory.commits += 1
         self._own_commits += 1
-        for worker, hint in self._memory.hints.items():
-            if worker != self._worker:
-                hint()
-        return [
-            self._append(op, now)
-            if type(op) is Append
-            else self._create(op, now)
-            if type(op) is Create
-            else self._send(op)  # type: ignore[arg-type]
-            for op in operations
-        ]
+        if len(self._memory.hints) > 1:
+            for worker, hint in self._memory.hints.items():
+                if worker != self._worker:
+                    hint()
+        accepted = []
+        for op in operations:
+            if isinstance(op, Append):
+                accepted.append(self._append(op, now))
+            else:
+                accepted.append(self._create(op, now) if isinstance(op, Create) else self._send(op))
+        return accepted
 
     def _create(self, op: Create, now: float) -> bool:
         if new := op.id not in self._runs:
@@ -132,7 +136,7 @@ class MemoryStore:
             run.checkpoint, row.checkpoint = op.checkpoint, op.checkpoint.seq
         if op.release:
             row.owner, row.epoch = None, row.epoch + 1
-        self._set_due(row, op.due, *[due for due, _ in run.inbox.values()])
+        self._set_due(row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
         if op.status in ENDED:
             for watcher in run.watchers:
                 if watcher in self._runs and self._runs[watcher].row.status not in FINAL:
@@ -154,10 +158,10 @@ class MemoryStore:
     def _post(self, run: _Run, due: float, at: float, body: bytes, sender: str | None) -> None:
         id = next(self._memory.numbers)
         run.inbox[id] = due, Mail(id, run.row.id, at, body, sender)
-        self._set_due(run.row, run.row.due, due)
+        self._set_due(run.row, _earlier(run.row.due, due))
 
-    def _set_due(self, row: Row, *times: float | None) -> None:
-        row.due = min([each for each in times if each is not None], default=None)
+    def _set_due(self, row: Row, due: float | None) -> None:
+        row.due = due
         if row.due is not None:
             heappush(self._memory.due.setdefault((row.owner, row.machine), []), (row.due, row.id))
 

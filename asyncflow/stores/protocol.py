@@ -94,7 +94,10 @@ class Append(Value):
 
     @property
     def next_seq(self) -> int:
-        return self.batches[-1].seq + self.batches[-1].count - 1 if self.batches else self.seq
+        seq = self.seq
+        for batch in self.batches:
+            seq += batch.count
+        return seq
 
 
 class Send(Value):

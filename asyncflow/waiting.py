@@ -1,7 +1,12 @@
-"""The runtime's limit on states running at once."""
+"""What asyncio lacks for waiting cheaply."""
 
 import asyncio
 from collections import deque
+
+
+def resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class Slots:
@@ -34,6 +39,12 @@ class Slots:
             if not turn.cancelled():
                 self.release()
             raise
+
+    async def __aenter__(self) -> None:
+        await self.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.release()
 
     def release(self) -> None:
         while self._queue:
