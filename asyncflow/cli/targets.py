@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import AsyncIterator, Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,7 +74,19 @@ def _module(name: str) -> ModuleType:
         if sys.path[:1] != [str(each)]:
             sys.path.insert(0, str(each))
     with _blamed_on(name):
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
+    _check_unshadowed(name, module.partition(".")[0], folder)
+    return imported
+
+
+def _check_unshadowed(target: str, module: str, folder: Path) -> None:
+    """An import gives whatever has the name already, so a worker would serve other machines than it was told to."""
+    wanted, loaded = PathFinder.find_spec(module, [str(folder)]), getattr(sys.modules.get(module), "__spec__", None)
+    if wanted and wanted.origin and loaded and Path(loaded.origin or "").resolve() != Path(wanted.origin).resolve():
+        raise click.UsageError(
+            f"cannot load {target!r}: a module named {module!r} is loaded already ({loaded.origin or 'a folder'}); "
+            "rename one of them, or name it with its package"
+        )
 
 
 async def _resolve(target: str, store: str | None) -> Runtime | Machines:

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import socket
 
 import pytest
@@ -42,6 +43,18 @@ def test_bad_input_gets_one_line_and_makes_no_database(cli, folder, arguments, c
     out, err = cli(*arguments, code=2)
     assert (out, err.count("\n")) == ("", 1) and err.startswith("error: ") and cause in err
     assert not list(folder.glob("*.db*"))
+
+
+@pytest.mark.parametrize("targets", ["flows.py other/flows.py", "other/flows.py flows"])
+def test_one_module_is_not_taken_for_another_of_its_name(terminal, folder, targets):
+    (folder / "other").mkdir()
+    shutil.copy(folder / "flows.py", folder / "other")
+    assert "rename one of them" in terminal("worker", *targets.split(), code=2).stderr
+
+
+def test_a_file_named_as_a_module_of_the_standard_library(terminal, folder):
+    shutil.copy(folder / "flows.py", folder / "signal.py")
+    assert "a module named 'signal' is loaded already" in terminal("graph", "signal.py:echo", code=2).stderr
 
 
 @pytest.mark.parametrize("command", ["show a", "history a", "signal a e", "cancel a", "retry a", "rewind a s"])
