@@ -61,7 +61,9 @@ def _check_names(domain: str, task_list: TaskList) -> None:
 
 def _config(given: AioConfig | None, pollers: int) -> AioConfig:
     """The caller's settings, raised to what long polling needs. A poller has one call open at a time."""
-    config = AioConfig(retries={"mode": "standard"}).merge(given or AioConfig())
+    # In aiobotocore 2.15 a merge keeps only the first config's `connector_args`.
+    defaults = AioConfig(getattr(given, "connector_args", None), retries={"mode": "standard"})
+    config = defaults.merge(given or AioConfig())
     timeout, pool = getattr(config, "read_timeout", 0), getattr(config, "max_pool_connections", 0)
     needed = AioConfig(read_timeout=max(timeout or 0, _READ_TIMEOUT), max_pool_connections=max(pool, pollers))
     return config.merge(needed)

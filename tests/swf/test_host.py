@@ -158,11 +158,12 @@ async def test_an_unknown_domain_is_raised(swf):
 
 @one_loop
 async def test_every_poller_has_a_connection_and_outlasts_a_long_poll(swf):
-    config = AioConfig(read_timeout=0.001, max_pool_connections=1, user_agent_extra="mine")
+    config = AioConfig({"keepalive_timeout": 7}, read_timeout=0.001, max_pool_connections=1, user_agent_extra="mine")
     async with swf.host(finish, pollers=12, config=config) as host:
         await eventually(lambda: swf.proxy.open_polls == 12)
         used = host._client.meta.config
         assert (used.read_timeout, used.user_agent_extra) == (70, "mine")
+        assert used.connector_args["keepalive_timeout"] == 7
         with pytest.raises(UsageError, match="already open"):
             await host.__aenter__()
     await eventually(lambda: not swf.proxy.open_polls)
