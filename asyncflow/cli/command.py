@@ -6,14 +6,13 @@ import os
 import signal
 import time
 from collections.abc import Callable, Coroutine
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, BinaryIO
 
 import click
 
 from asyncflow.client.client import DEFAULT_STORE, Client
 from asyncflow.inspection.text import parse_json
+from asyncflow.reactors.functions import new_loop
 from asyncflow.stores import from_url
 
 Body = Callable[..., Coroutine[Any, Any, int | None]]
@@ -22,6 +21,8 @@ ABSENT: Any = object()
 _ECHO_SECONDS = 0.1
 """Wrappers such as `timeout` deliver one signal twice: to the process, and to its group."""
 
+machine_option = click.option("--machine", metavar="NAME", help="Which machine, if the target has several.")
+
 
 def command(name: str, *, stopping_is_success: bool = False) -> Callable[[Body], click.Command]:
     """Make a command of a coroutine function, which takes `store` and `as_json` and may return an exit code."""
@@ -29,8 +30,7 @@ def command(name: str, *, stopping_is_success: bool = False) -> Callable[[Body],
     def decorate(body: Body) -> click.Command:
         @functools.wraps(body)
         def call(**options: Any) -> int | None:
-            loops = import_module("uvloop") if find_spec("uvloop") else asyncio
-            with asyncio.Runner(loop_factory=loops.new_event_loop) as runner:
+            with asyncio.Runner(loop_factory=new_loop) as runner:
                 return runner.run(_until_signalled(body(**options), stopping_is_success))
 
         made = click.command(name)(call)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from asyncflow.cli.command import ABSENT, command, existing, json_given, json_options
+from asyncflow.cli.command import ABSENT, command, existing, json_given, json_options, machine_option
 from asyncflow.cli.output import log_to_stderr, note, say, say_json, stdout_kept_clear
 from asyncflow.cli.targets import Program, hosted, load_all, load_one
 from asyncflow.cli.watching import watch
@@ -20,8 +20,6 @@ from asyncflow.inspection.text import one_line, preview
 from asyncflow.logs import log
 
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
-
-machine_option = click.option("--machine", metavar="NAME", help="Which machine, if the target has several.")
 
 
 async def _begin(program: Program, input: Any, id: str | None, retry: bool) -> Run[Any]:

@@ -7,8 +7,7 @@ from typing import Any, get_args
 import attrs
 import click
 
-from asyncflow.cli.command import command, existing
-from asyncflow.cli.hosting import machine_option
+from asyncflow.cli.command import command, existing, machine_option
 from asyncflow.cli.mermaid import flowchart
 from asyncflow.cli.output import local, note, say, say_json, stdout_kept_clear, table
 from asyncflow.cli.targets import load_one

@@ -5,8 +5,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from asyncflow.cli.command import command, existing, json_given, json_options
-from asyncflow.cli.hosting import machine_option
+from asyncflow.cli.command import command, existing, json_given, json_options, machine_option
 from asyncflow.cli.output import say, say_json, stdout_kept_clear
 from asyncflow.cli.targets import load_one
 from asyncflow.client.client import DEFAULT_STORE, Client
