@@ -1,6 +1,7 @@
 """Reads runs through a client, and remembers the last few so that looking again costs only what is new."""
 
 import asyncio
+import functools
 from typing import Any
 
 import attrs
@@ -38,7 +39,7 @@ class _Memory:
 class Inspector:
     def __init__(self, client: Client) -> None:
         self._connect = client._connect
-        self._memories: dict[str, _Memory] = {}
+        self._memory = functools.lru_cache(REMEMBERED)(lambda id: _Memory())
 
     async def runs(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
         machine = machine and check_name(machine, "a machine's name")
@@ -88,13 +89,6 @@ class Inspector:
             digest = await _digest(connection, memory, await self.row(id))
             forks = [node for node in digest.all_steps() if node.kind == JOIN and node.status == OPEN]
             return [step_of(digest, node, connection.clock.time()) for node in forks]
-
-    def _memory(self, id: str) -> _Memory:
-        memory = self._memories.pop(id, _Memory())
-        self._memories[id] = memory
-        if len(self._memories) > REMEMBERED:
-            del self._memories[next(iter(self._memories))]
-        return memory
 
 
 async def _digest(connection: Connection, memory: _Memory, row: Row) -> Digest:
