@@ -22,6 +22,8 @@ from asyncflow.stores.protocol import ENDED, Batch, Create, Row, Send, Store, Tr
 
 Claim = tuple[Plan, Callable[[Create, list[r.Record]], None]]
 
+_MOST_PAUSE = 0.25
+
 
 def fresh_id() -> str:
     """Unique, and rising with time so that new runs sit together in the store's indexes."""
@@ -95,10 +97,12 @@ class Connection:
         """Create the run and give True, or make sure that the one under its id is the same."""
         if self.telemetry is not None:
             started.trace = self.telemetry.carrier()
-        store = within or self.store
+        store, pause = within or self.store, 0.001
         while not await self._create(id, started, within):
             if not await store.get([id]):
-                continue  # purged just now
+                # Purged just now, or held by an application's open transaction.
+                await asyncio.sleep(pause := min(2 * pause, _MOST_PAUSE))
+                continue
             first = await Reader(store.read, id).get(1, 1)
             assert isinstance(first, r.Started)
             if first.machine != started.machine:

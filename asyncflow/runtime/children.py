@@ -133,6 +133,9 @@ class ChildRun:
             started = r.Started(node.task, node.args[0], plan is not None, fresh_id(), None, self._run.id)
             try:
                 created = await host.start(id, started, plan)
+                if not created and node.child_id:
+                    # An application may have committed it only just after that try to register as its watcher.
+                    created = await host.start(id, started, plan)
             except RunConflict as conflict:
                 return r.Stopped(node.path) if cancelled else self._failed("RunConflict", str(conflict))
             self._watching = True

@@ -248,6 +248,7 @@ class Host(Connection):
 
     def _adopt(self, create: Create, records: list[Record]) -> None:
         run = self._hold(create.id, create.machine, create.epoch, len(records))
+        run.local = True
         for record in records:
             apply(run.state, record)
         if self.draining:

@@ -39,6 +39,7 @@ class Journal(abc.ABC):
         self.stored = seq
         """The last record that is durable."""
         self.fenced = self.idle = self.release = False
+        self.local = False
         self.status: Status = "running"
         self.reason: str | None = None
         self.due: float | None = None
@@ -113,7 +114,7 @@ class Journal(abc.ABC):
             self.committer.mark(self)
         else:
             append = Append(self.id, self.epoch, self.stored, batches, self.status, self.reason, self.release, self.due)
-            self._marked = False
+            append.local, self._marked = self.local, False
         if self._read:
             append.read = [mail for folded, mail in self._read if folded <= seq]
             del self._read[: len(append.read)]

@@ -20,6 +20,9 @@ ENDED: tuple[Status, ...] = (*FINAL, "failed")
 READ_BYTES = 1 << 20
 """A read stops once it has this many bytes."""
 MAIL_LIMIT = 2000
+MAIL_BYTES = 8 * READ_BYTES
+SHORT_HISTORY = 32
+"""A claim brings a history of at most this many records with it."""
 UNLISTED = "\x1f"
 """A run whose machine's name holds this is the runtime's own, and is listed only by that name."""
 
@@ -60,7 +63,7 @@ class Checkpoint(Value):
 
 
 class Create(Value):
-    """Refused if the id is taken. The watcher is registered either way."""
+    """Refused if the id is taken. The watcher is registered either way, unless that run has yet to be committed."""
 
     id: str
     machine: str
@@ -85,6 +88,8 @@ class Append(Value):
     read: Sequence[int] = ()
     """The ids of the mail that these batches fold in."""
     checkpoint: Checkpoint | None = None
+    local: bool = False
+    """The run was started by this worker and has never left it, so its end is not worth a hint to the others."""
 
     @property
     def only_advances(self) -> bool:

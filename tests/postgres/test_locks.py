@@ -39,14 +39,15 @@ async def test_a_release_that_waited_for_a_delivery_sees_its_mail(join, db, sche
     assert await claim(store) == ["a"]
 
 
-async def test_an_end_that_waited_for_a_watchers_registration_mails_it(join, db, schema):
+@pytest.mark.parametrize("releases", [False, True])
+async def test_an_end_that_waited_for_a_watchers_registration_mails_it(join, db, schema, releases):
     from asyncflow.stores.postgres import wire
 
     store = await join()
     _, c = await own(store, "p"), await own(store, "c")
     async with db.transaction():
         await db.execute(f"select {schema}.commit_group('other', 0, $1, $2)", *wire.pack([create("c", watcher="p")]))
-        ending = asyncio.create_task(land(store, append(c, b"x", status="completed")))
+        ending = asyncio.create_task(land(store, append(c, b"x", status="completed", release=releases)))
         await blocked_by(db)
     await ending
     assert [each.sender for each in (await poll(store)).mail] == ["c"]
@@ -76,6 +77,24 @@ async def test_a_poll_comes_after_a_commit_that_was_given_up_on(join, db, schema
         polling = asyncio.create_task(claim(store, holding={"a"}))
         await blocked_by(db, 2)
     assert await polling == ["stray"]
+
+
+async def test_a_statement_is_parsed_once_on_a_connection(join):
+    store = await join()
+    await own(store, "a")
+    async with store._writer.borrow() as session:
+        assert ("start_run",) in map(tuple, await session.connection.fetch("select name from pg_prepared_statements"))
+
+
+async def test_only_the_end_of_a_run_that_others_may_await_is_hinted(join):
+    hints = []
+    await join(hint=lambda: hints.append(1))
+    store = await join()
+    await land(store, append(await own(store, "a"), b"x", status="completed", release=True, local=True))
+    await asyncio.sleep(0.1)
+    assert not hints
+    await land(store, append(await own(store, "b"), b"x", status="completed", release=True))
+    await eventually(lambda: hints)
 
 
 async def test_an_idle_poll_is_one_call_and_writes_nothing(join, db, monkeypatch):

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from asyncflow import Client, RunConflict, RunFinished, RunNotFound, StoreError, UsageError
+from asyncflow import Client, Machine, RunConflict, RunFinished, RunNotFound, StoreError, UsageError, child
 from tests.postgres.machines import echo, number
 from tests.stores.operations import NOW, append, bodies, claim, create, land, own, poll, release, row, send
 from tests.support import eventually, reaches
@@ -103,6 +103,28 @@ async def test_an_open_transaction_holds_nobody_up(start, db):
             assert not rival.done()
         await (await rival).signal(number, 1)
         assert await (await rival).result() == 6
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+async def test_a_child_whose_id_a_transaction_holds_waits_alone(start, db, ending):
+    parent = Machine("parent")
+
+    @parent.state
+    async def adopt() -> int:
+        return await child(echo, 5, id="contested")
+
+    runtime = await start(echo, parent)
+    async with asyncio.timeout(8):
+        await (transaction := db.transaction()).start()
+        await runtime.start(echo, 5, id="contested", connection=db)
+        run = await runtime.start(parent)
+        for n in range(20):
+            await (other := await runtime.start(echo, n)).signal(number, 1)
+            assert await other.result() == n + 1
+        await getattr(transaction, ending)()
+        await eventually(lambda: runtime._host.store.watched_by(run.id))
+        await (await runtime.get("contested")).signal(number, 1)
+        assert await run.result() == 6
 
 
 async def test_a_signal_committed_after_a_release_wakes_the_run(join, db):

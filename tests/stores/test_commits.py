@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+import msgspec
 import pytest
 
 from asyncflow.errors import UsageError
@@ -116,6 +117,21 @@ async def test_a_release_raises_the_epoch(store):
     after = await row(store, "a")
     assert (after.owner, after.epoch, after.seq) == (None, EPOCH + 1, 1)
     assert await commit(store, append(a, b"late")) == [False]
+
+
+async def test_a_run_is_stored_alike_whether_its_commits_are_shared_or_not(store):
+    async def stored(id, company):
+        await land(store, create(id, owned=True), *company(1))
+        await land(store, append(await row(store, id), b"step", count=2), *company(2), now=NOW + 1)
+        going = await row(store, id)
+        await land(store, append(going, b"end", status="completed", release=True), *company(3), now=NOW + 2)
+        rows = [msgspec.structs.replace(each, number=0, id="") for each in (going, await row(store, id))]
+        return rows, await store.read(id, 1, 10, False)
+
+    assert await stored("alone", lambda n: []) == await stored("shared", lambda n: [create(f"other {n}")])
+    while await store.purge(NOW + 2, 10):
+        pass
+    assert await store.get(["alone", "shared"]) == []
 
 
 async def test_a_checkpoint_replaces_the_last_one(store):

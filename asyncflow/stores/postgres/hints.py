@@ -7,15 +7,13 @@ afterwards, on a connection of their own, and many commits share one.
 import asyncio
 import contextlib
 import contextvars
-import logging
 import time
 from collections.abc import Callable
 
 from asyncflow.errors import StoreError
+from asyncflow.logs import log
 from asyncflow.stores.postgres.address import Address
 from asyncflow.stores.postgres.pool import Pool, Session
-
-log = logging.getLogger("asyncflow")
 
 _GAP = 0.003
 _PING_SECONDS = 10.0

@@ -16,10 +16,12 @@ import asyncpg
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.postgres.address import Address
+from asyncflow.waiting import Slots
 
 ANSWER_SECONDS = 10.0
 """How long a call may take. It doubles whenever that was too short, so that a slow call gets through in the end."""
 
+_WATCH_SECONDS = 1.0
 _SESSION = "select pg_backend_pid(), current_setting('default_transaction_isolation')"
 _LOST = (OSError, asyncpg.PostgresConnectionError, asyncpg.OperatorInterventionError, asyncpg.InterfaceError)
 
@@ -32,6 +34,10 @@ class Session:
     def __init__(self, connection: asyncpg.Connection[Any], address: Address) -> None:
         self.connection, self._address = connection, address
         self._prepared: dict[str, asyncpg.prepared_stmt.PreparedStatement[Any]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._deadline: float | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._overdue = False
 
     async def set_up(self) -> None:
         [(pid, isolation)] = await self.connection.fetch(_SESSION)
@@ -45,18 +51,46 @@ class Session:
                 )
             await self.connection.execute("set default_transaction_isolation = 'read committed'")
 
-    async def call(self, function: str, *args: object) -> list[Any]:
-        if not self.direct:
-            return await self.connection.fetch(self._address.statement(function, len(args)), *args)
-        if function not in self._prepared:
-            self._prepared[function] = await self.connection.prepare(self._address.statement(function, len(args)))
-        return await self._prepared[function].fetch(*args)
+    async def call(self, function: str, args: tuple[object, ...], patience: float) -> list[Any]:
+        """One timer watches over call after call, as setting one for each would add a tenth to a commit."""
+        self._deadline = self._loop.time() + patience
+        if self._watchdog is None:
+            self._watch()
+        try:
+            if not self.direct:
+                return await self.connection.fetch(self._address.statement(function, len(args)), *args)
+            if function not in self._prepared:
+                # With no name of ours and its cache off, the driver would have the server parse it for every call.
+                statement = self._address.statement(function, len(args))
+                self._prepared[function] = await self.connection.prepare(statement, name=function)
+            return await self._prepared[function].fetch(*args)
+        except Exception:
+            if self._overdue:
+                raise TimeoutError from None
+            raise
+        finally:
+            self._deadline = None
+
+    def _watch(self) -> None:
+        self._watchdog = None
+        if self._deadline is None:
+            return
+        if (left := self._deadline - self._loop.time()) > 0:
+            self._watchdog = self._loop.call_later(min(left, _WATCH_SECONDS), self._watch)
+        else:
+            self._overdue = True
+            self.drop()
+
+    def drop(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        self.connection.terminate()
 
 
 class Pool:
     def __init__(self, address: Address, size: int, greet: Callable[[Session], Awaitable[None]] | None = None) -> None:
         self._address, self._greet = address, greet
-        self._turns = asyncio.Semaphore(size)
+        self._turns = Slots(size)
         self._idle: list[Session] = []
         self._sessions: set[Session] = set()
         self._patience: dict[str, float] = {}
@@ -70,8 +104,7 @@ class Pool:
                 patience = self._patience.get(function, ANSWER_SECONDS)
                 try:
                     session = await self._take()
-                    async with asyncio.timeout(patience):
-                        rows = await session.call(function, *args)
+                    rows = await session.call(function, args, patience)
                 except asyncpg.TransactionRollbackError:  # a deadlock, so nothing was done
                     self._drop(session)
                     continue
@@ -131,7 +164,7 @@ class Pool:
 
     def _drop(self, *sessions: Session | None) -> None:
         for session in filter(None, sessions):
-            session.connection.terminate()
+            session.drop()
             self._sessions.discard(session)
         self._idle = [session for session in self._idle if session in self._sessions]
 

@@ -10,12 +10,12 @@ import asyncpg
 from asyncflow.errors import StoreError
 from asyncflow.stores.postgres.address import Address
 
-MIGRATIONS = ["format_1"]
+MIGRATIONS = ["format_1", "format_2"]
 """Step n takes a schema from format n to format n + 1. A released step never changes.
 
 The functions are installed afresh after the last step, so a change to one needs a new step, even if it is empty.
 """
-_FUNCTIONS = ["commit", "claims", "reads", "purge", "settings"]
+_FUNCTIONS = ["commit", "lone", "claims", "reads", "purge", "settings"]
 
 _OLDEST_SERVER = 13
 _CONTENTS = """select

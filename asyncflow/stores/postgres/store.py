@@ -19,8 +19,10 @@ from asyncflow.stores.postgres.lease import Lease
 from asyncflow.stores.postgres.pool import Pool
 from asyncflow.stores.protocol import (
     ENDED,
+    MAIL_BYTES,
     MAIL_LIMIT,
     READ_BYTES,
+    SHORT_HISTORY,
     UNLISTED,
     Append,
     Batch,
@@ -36,15 +38,13 @@ from asyncflow.stores.protocol import (
 )
 
 _READERS = 3
-_SHORT_HISTORY = 32
-_MAIL_BYTES = 8 * READ_BYTES
 _MIGRATING_SECONDS = 60.0
 _LEAVING_SECONDS = 0.5
 
 
 def _concerns_others(op: Operation) -> bool:
     if isinstance(op, Append):
-        return op.release or op.status in ENDED
+        return not op.local if op.status in ENDED else op.release
     return not (isinstance(op, Create) and op.owned)
 
 
@@ -123,22 +123,15 @@ class PostgresStore:
                 lease.renew()
 
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
-        if (
-            len(operations) == 1
-            and isinstance(op := operations[0], Append)
-            and op.only_advances
-            and len(op.batches) == 1
-        ):
-            [batch] = op.batches
-            [(advanced,)] = await self._writer.call(
-                "advance", op.id, op.epoch, op.seq, batch.count, batch.time, batch.body, now
-            )
-            if advanced:
-                return [True]
-        [(accepted,)] = await self._writer.call("commit_group", self._worker, now, *wire.pack(operations))
+        lone = wire.lone_call(operations[0], self._worker, now) if len(operations) == 1 else None
+        if lone is not None and (await self._writer.call(*lone))[0][0]:
+            verdicts = [True]
+        else:
+            [(accepted,)] = await self._writer.call("commit_group", self._worker, now, *wire.pack(operations))
+            verdicts = wire.verdicts(accepted, operations)
         if any(map(_concerns_others, operations)):
             self._hints.send()
-        return wire.verdicts(accepted, operations)
+        return verdicts
 
     async def poll(self, poll: Poll) -> Work:
         with self._noting_failure():
@@ -157,14 +150,14 @@ class PostgresStore:
         histories: dict[str, list[Batch]] = defaultdict(list)
         mail: list[Mail] = []
         if has_mail:  # true after any claim, as a claimed run is still due
-            short = [row.id for row in rows if row.seq <= _SHORT_HISTORY]
-            found = await self._writer.call("fetch_work", self._worker, poll.now, short, MAIL_LIMIT, _MAIL_BYTES)
+            short = [row.id for row in rows if row.seq <= SHORT_HISTORY]
+            found = await self._writer.call("fetch_work", self._worker, poll.now, short, MAIL_LIMIT, MAIL_BYTES)
             for id, run, at, body, sender, seq, count in found:
                 if id is None:
                     histories[run].append(Batch(seq, count, at, body))
                 else:
                     mail.append(Mail(id, run, at, body, sender))
-        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) for each in mail[:-1]]) > _MAIL_BYTES:
+        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) for each in mail[:-1]]) > MAIL_BYTES:
             mail.pop()
         return Work([(row, histories[row.id]) for row in rows], mail, more or undelivered, next_due)
 

@@ -31,6 +31,17 @@ def verdicts(accepted: str, operations: Sequence[Operation]) -> list[bool]:
     return [n in positions for n in range(len(operations))]
 
 
+def lone_call(op: Operation, worker: str, now: float) -> tuple[Any, ...] | None:
+    """The function that may take this operation by itself, and its arguments."""
+    if isinstance(op, Append) and len(op.batches) == 1 and op.due is None and not (op.read or op.checkpoint):
+        [batch] = op.batches
+        if op.status == ("completed" if op.release else "running") and op.reason is None:
+            return "advance", op.id, op.epoch, op.seq, batch.count, batch.time, batch.body, now, op.release
+    elif isinstance(op, Create) and op.owned and op.status == "running" and op.due is None and op.watcher is None:
+        return "start_run", worker, op.id, op.machine, op.epoch, op.batch.count, op.batch.time, op.batch.body, now
+    return None
+
+
 def pack(operations: Sequence[Operation]) -> tuple[str, bytes]:
     """One JSON document, and the bodies that it points into."""
     packer = _Packer()
@@ -49,7 +60,7 @@ class _Packer:
         self.work: dict[str, list[Any]] = defaultdict(list)
         self.bodies: list[bytes] = []
         self._next = 1
-        self._created: dict[str, dict[str, Any]] = {}
+        self._created: set[str] = set()
         self._rounds: dict[str, int] = {}
 
     def _with_body(self, body: bytes, **fields: object) -> dict[str, Any]:
@@ -60,7 +71,8 @@ class _Packer:
 
     def create(self, n: int, op: Create) -> None:
         if op.id not in self._created:
-            self._created[op.id] = self._with_body(
+            self._created.add(op.id)
+            create = self._with_body(
                 op.batch.body,
                 n=n,
                 id=op.id,
@@ -72,9 +84,8 @@ class _Packer:
                 count=op.batch.count,
                 time=op.batch.time,
             )
-            self.work["creates"].append(self._created[op.id])
+            self.work["creates"].append(create)
         if op.watcher is not None:
-            self._created[op.id]["watched"] = True
             self.work["locks"].append(op.id)
             self.work["watches"].append({"id": op.id, "watcher": op.watcher})
 

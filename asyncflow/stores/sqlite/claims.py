@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from sqlite3 import Connection
 
-from asyncflow.stores.protocol import MAIL_LIMIT, READ_BYTES, Batch, Mail, Poll, Row, Work
+from asyncflow.stores.protocol import MAIL_BYTES, MAIL_LIMIT, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
 from asyncflow.stores.sqlite.presence import Presence
 
 _CLAIMABLE = "owner is null and due is not null and status in ('running', 'waiting', 'failed')"
@@ -39,7 +39,7 @@ def poll(db: Connection, presence: Presence, request: Poll) -> Work:
     if mine is not None and mine <= request.now:
         cursor = db.execute(_MAIL, [worker, request.now])
         for row in cursor:
-            if more := len(mail) == MAIL_LIMIT or size > 8 * READ_BYTES:
+            if more := len(mail) == MAIL_LIMIT or size > MAIL_BYTES:
                 break
             mail.append(Mail(*row))
             size += len(mail[-1].body)
@@ -70,7 +70,9 @@ def _claim(db: Connection, worker: str, request: Poll) -> list[tuple[Row, list[B
         found = db.execute(_CLAIM, [worker, machine, request.now, min(most, request.room - len(rows))]).fetchall()
         rows += [Row(*row) for row in found]
     histories = defaultdict(list)
-    for number, *batch in db.execute(_SHORT_HISTORIES, [json.dumps([r.number for r in rows if r.seq <= 32])]):
+    for number, *batch in db.execute(
+        _SHORT_HISTORIES, [json.dumps([r.number for r in rows if r.seq <= SHORT_HISTORY])]
+    ):
         histories[number].append(Batch(*batch))
     db.execute("commit")
     return [(row, histories[row.number]) for row in rows]

@@ -54,7 +54,7 @@ begin
 end $$;
 
 -- An application's open transaction may hold an id for as long as it likes. That id counts as taken, so that the
--- rest of the commit goes on. Only a create with a watcher waits, as the watcher must be registered.
+-- rest of the commit goes on. Its watcher is not registered.
 create or replace function create_free_runs(ops jsonb, blob bytea, worker text, now float8) returns integer[]
 language plpgsql as $$
 declare
@@ -64,7 +64,7 @@ begin
     return create_runs_at_once(ops, blob, worker, now);
 exception when lock_not_available then
     if jsonb_array_length(ops) = 1 then
-        return case when (ops -> 0 ->> 'watched')::boolean then create_runs(ops, blob, worker, now) end;
+        return null;
     end if;
     for op in
         select jsonb_agg(value order by ordinality) from jsonb_array_elements(ops) with ordinality
@@ -172,22 +172,6 @@ begin
     )
     select array_agg(n), array_agg(number) filter (where status in ('completed', 'cancelled', 'failed'))
     into accepted, ended from op;
-end $$;
-
--- A step in sequence is a commit of one batch that changes nothing else, and waits for every microsecond of it.
--- Whatever this does not take goes to `commit_group`.
-create or replace function advance(
-    name text, held bigint, last bigint, records integer, sealed float8, batch bytea, now float8
-) returns boolean language plpgsql as $$
-begin
-    perform durably();
-    with advanced as (
-        update runs set seq = last + records, updated = now, crashes = 0
-        where brief(id) = brief(name) and epoch = held and seq = last and status = 'running' and due is null
-        returning number
-    )
-    insert into history select number, last + 1, sealed, records, batch from advanced;
-    return found;
 end $$;
 
 -- Gives the watchers that were posted to.

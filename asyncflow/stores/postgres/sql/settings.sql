@@ -5,8 +5,8 @@ declare
     name text;
 begin
     foreach name in array array[
-        'commit_group', 'advance', 'enlist', 'purge', 'renew', 'leave', 'poll', 'fetch_work', 'seize', 'announce',
-        'get_runs', 'watched_by', 'scan', 'read_history', 'unread', 'read_checkpoint'
+        'commit_group', 'start_run', 'advance', 'enlist', 'purge', 'renew', 'leave', 'poll', 'fetch_work',
+        'seize', 'announce', 'get_runs', 'watched_by', 'scan', 'read_history', 'unread', 'read_checkpoint'
     ] loop
         execute format(
             'alter function %1$I.%2$I set search_path = %1$I, pg_temp set plan_cache_mode = force_generic_plan
