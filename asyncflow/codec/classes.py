@@ -11,6 +11,7 @@ from asyncflow.codec.annotations import field_type, qualifier_of
 from asyncflow.codec.containers import array_in, escaped
 from asyncflow.codec.records import Field, Fields, Record
 from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, show
+from asyncflow.codec.wire import TYPE
 
 if TYPE_CHECKING:
     from asyncflow.codec.converter import StrictConverter
@@ -127,5 +128,5 @@ class TypedDictClass(Fields):
             raise misfit.under(f".{name if type(name) is str else show(name)}") from misfit.__cause__
         return escaped(data)
 
-    def load(self, data: Any) -> Any:
-        return self.load_fields(self.entries(data))
+    def load(self, data: Any, owned: bool = False) -> Any:
+        return self.load_fields(data if type(data) is dict and TYPE not in data else self.entries(data), owned)

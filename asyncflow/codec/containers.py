@@ -65,17 +65,21 @@ class Array(Shape):
             return tagged("deque", data) | {_MAXLEN: value.maxlen}
         return data
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         array = data if type(data) is list else array_in(data)
         if type(array) is not list:
             raise self.wrong_data(data)
-        load = self.item.load
-        items: list[Any] = []
+        items = array if owned else array.copy()
+        shape = self.item
+        as_is = shape.as_is
+        index = 0  # `enumerate` costs more to set up than a short list takes to load
         try:
-            for item in array:
-                items.append(load(item))
+            for item in items:
+                if type(item) not in as_is:
+                    items[index] = shape.load(item, owned)
+                index += 1
         except Misfit as misfit:
-            raise misfit.under(f"[{len(items)}]") from misfit.__cause__
+            raise misfit.under(f"[{index}]") from misfit.__cause__
         if self.cls is list:
             return items
         try:
@@ -102,31 +106,32 @@ class FixedTuple(Shape):
             raise self.wrong_value(value)
         budget.spend(2 * len(value), depth)
         data: list[Any] = []
-        pairs = self._paired(value)
+        shapes = self._shapes_for(value)
         try:
-            for shape, item in pairs:
-                data.append(shape.dump(item, budget, depth + 1))
+            for shape in shapes:
+                data.append(shape.dump(value[len(data)], budget, depth + 1))
         except Misfit as misfit:
             raise misfit.under(f"[{len(data)}]") from misfit.__cause__
         return data
 
-    def load(self, data: Any) -> Any:
-        array = array_in(data)
+    def load(self, data: Any, owned: bool = False) -> Any:
+        array = data if type(data) is list else array_in(data)
         if type(array) is not list:
             raise self.wrong_data(data)
         items: list[Any] = []
-        pairs = self._paired(array)
+        shapes = self._shapes_for(array)
         try:
-            for shape, item in pairs:
-                items.append(shape.load(item))
+            for shape in shapes:
+                item = array[len(items)]
+                items.append(item if type(item) in shape.as_is else shape.load(item, owned))
         except Misfit as misfit:
             raise misfit.under(f"[{len(items)}]") from misfit.__cause__
         return tuple(items)
 
-    def _paired(self, items: Any) -> Iterable[tuple[Shape, Any]]:
-        if not self.claims(items):
+    def _shapes_for(self, items: Any) -> list[Shape]:
+        if len(items) != len(self.items):
             raise Misfit(f"expected a tuple of {len(self.items)} items, got {len(items)}")
-        return zip(self.items, items, strict=True)
+        return self.items
 
 
 def key_and_item(annotation: Any) -> tuple[Any, ...]:
@@ -166,7 +171,7 @@ class Dictionary(Shape):
             try:
                 name = dump_key(key, budget, depth)
             except Misfit as misfit:
-                raise Misfit(f"in a key, {misfit}") from misfit.__cause__
+                raise _in_key(misfit) from misfit.__cause__
             try:
                 pairs.append((name, dump_item(item, budget, depth)))
             except Misfit as misfit:
@@ -181,20 +186,21 @@ class Dictionary(Shape):
             return _in_pairs(pairs)
         return _in_pairs(pairs) if TYPE in data or len(data) != len(pairs) else data
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         if type(data) is not dict or data.get(TYPE, "dict") != "dict":
             raise self.wrong_data(data)
         pairs = data[VALUE] if TYPE in data else data.items()
         quoted = str not in self.key.kinds
-        load_key, load_item = self.key.load, self.item.load
-        value = {}
-        for name, item in pairs:
+        keys_as_is, items_as_is = self.key.as_is, self.item.as_is
+        value = data if owned and str in keys_as_is and TYPE not in data else {}
+        for key, item in pairs:
+            if type(key) not in keys_as_is:
+                try:
+                    key = self.key.load(_unquote(key) if quoted and type(key) is str else key)
+                except Misfit as misfit:
+                    raise _in_key(misfit) from misfit.__cause__
             try:
-                key = load_key(_unquote(name) if quoted and type(name) is str else name)
-            except Misfit as misfit:
-                raise Misfit(f"in a key, {misfit}") from misfit.__cause__
-            try:
-                value[key] = load_item(item)
+                value[key] = item if type(item) in items_as_is else self.item.load(item, owned)
             except Misfit as misfit:
                 raise misfit.under(step(key)) from misfit.__cause__
         if len(value) != len(pairs):
@@ -203,6 +209,10 @@ class Dictionary(Shape):
             factory = origin_of(self.item.annotation)
             return defaultdict(factory if factory in (*ARRAYS, dict, int, float, str) else None, value)
         return value if self.cls is dict else self.cls(value)
+
+
+def _in_key(misfit: Misfit) -> Misfit:
+    return Misfit(f"in a key, {misfit}")
 
 
 def _unquote(text: str) -> Any:

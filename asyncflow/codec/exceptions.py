@@ -62,7 +62,7 @@ class Raised(Shape):
             f"on {self.annotation.__name__} or its __init__"
         ).under(where)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         cls = self.annotation
         # A `__new__` written in Python may want arguments too.
         new = next(base.__new__ for base in cls.__mro__ if not inspect.isfunction(base.__new__))

@@ -48,14 +48,15 @@ def _encoder(shape: Shape) -> Callable[[Any], bytes]:
 
 
 def _decoder(shape: Shape) -> Callable[[bytes], Any]:
-    load = shape.load
+    load, as_is = shape.load, shape.as_is
     untyped = isinstance(shape, Plain)
 
     def decode(data: bytes) -> Any:
         try:
-            if untyped and _DOLLAR not in data:  # no tags, so there is nothing to walk
-                return parse(data)
-            return load(parse(data))
+            parsed = parse(data)
+            if type(parsed) in as_is or (untyped and _DOLLAR not in data):  # no tags, so there is nothing to walk
+                return parsed
+            return load(parsed, True)
         except Exception as error:
             refusal = _refusal(error, "read")
             raise refusal from refusal.__cause__

@@ -144,7 +144,7 @@ class Adapted(Shape):
             raise Misfit(f"pydantic would not give this {type(value).__name__} back unchanged")
         return self.json.dump(parse(text), budget, depth)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         try:
             return self.adapter.validate_json(dumps(plain(data)))
         except ValueError as error:

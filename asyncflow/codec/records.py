@@ -1,5 +1,6 @@
 """Classes with named fields, which are stored as JSON objects."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, get_origin
 
@@ -57,7 +58,8 @@ class Fields(Shape):
         self.required = frozenset(field.name for field in fields if field.required)
         self.aliases = {f.parameter: f.name for f in fields if f.parameter and f.parameter not in self.fields}
         self.literals = [field for field in fields if get_origin(field.shape.annotation) is Literal]
-        self.loaders = {field.name: field.shape.load for field in fields}
+        # A call matches interned keywords by identity, and the parser's copies only by comparing their text.
+        self.loaders = {f.name: (sys.intern(str.__str__(f.name)), f.shape.as_is, f.shape.load) for f in fields}
         self.size = sum(len(name) + 4 for name in self.required)
 
     def claims(self, data: Any) -> bool:
@@ -74,20 +76,22 @@ class Fields(Shape):
             raise self.wrong_data(data)
         return entries_in(bare)
 
-    def load_fields(self, data: dict[str, Any]) -> dict[str, Any]:
+    def load_fields(self, data: dict[str, Any], owned: bool = False) -> dict[str, Any]:
         loaders = self.loaders
         values = {}
         try:
             for name, item in data.items():
                 if name in loaders:
-                    values[name] = loaders[name](item)
+                    key, as_is, load = loaders[name]
                 elif name in self.aliases and self.aliases[name] not in data:
-                    values[self.aliases[name]] = loaders[self.aliases[name]](item)
+                    key, as_is, load = loaders[self.aliases[name]]
                 else:
-                    values[name] = self.extra_shape().load(item)
+                    key, as_is, load = name, frozenset(), self.extra_shape().load
+                values[key] = item if type(item) in as_is else load(item, owned)
         except Misfit as misfit:
             raise misfit.under(f".{name}") from misfit.__cause__
-        self.require(values)
+        if len(values) < len(loaders) or self.extra is not None:
+            self.require(values)
         return values
 
     def extra_shape(self) -> Shape:
@@ -157,15 +161,14 @@ class Record(Fields):
             if name not in self.fields and not name.startswith("__") and not hasattr(self.cls, name):
                 raise Misfit(f"{self.cls.__name__} cannot be rebuilt from its fields, and {name!r} is not one of them")
 
-    def load(self, data: Any) -> Any:
-        entries, build = data, self.build
+    def load(self, data: Any, owned: bool = False) -> Any:
+        entries, verbatim = data, False
         if type(data) is not dict or TYPE in data:
             entries = self.entries(data)
-            if type(data) is dict and _VERBATIM in data:
-                build = self.restore
-        values = self.load_fields(entries)
+            verbatim = type(data) is dict and _VERBATIM in data
+        values = self.load_fields(entries, owned)
         try:
-            return build(values)
+            return self.restore(values) if verbatim else self.build(values)
         except Exception as error:
             raise Misfit(f"{self.cls.__name__} refused the data: {type(error).__name__}: {error}") from error
 

@@ -30,14 +30,14 @@ class Native(Shape):
     def __init__(self, annotation: type) -> None:
         self.annotation = annotation
         self.classes = (annotation,)
-        self.kinds = frozenset(self.classes)
+        self.kinds = self.as_is = frozenset(self.classes)
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) is self.annotation:
             return value
         raise self.wrong_value(value)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         if type(data) is self.annotation:
             return data
         if tag_of(data) == self.annotation.__name__ and type(value := plain(data)) is self.annotation:
@@ -69,7 +69,7 @@ class Float(Native):
         number = _as_float(value)
         return number if type(number) is float else INT.dump(value, budget, depth)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         if type(data) is float:
             return data
         if type(data) is int or tag_of(data) == "int":
@@ -116,7 +116,7 @@ class Text(Leaf):
             raise self.wrong_value(value)
         return STR.dump(self.write(value), budget, depth)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         try:
             return self.read(data if type(data) is str else STR.load(self.untag(data)))
         except (Misfit, ValueError, ArithmeticError):
@@ -216,7 +216,7 @@ class Choice(Leaf):
             raise self.wrong_value(value)
         return self.data[value._name_]
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         bare = self.untag(data)
         try:
             return self.members[type(bare), bare]
@@ -240,7 +240,7 @@ class Flags(Leaf):
             raise self.wrong_value(value)
         return INT.dump(value.value, budget, depth)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         try:
             bits = INT.load(self.untag(data))
             value = self.annotation(bits)
@@ -266,7 +266,7 @@ class Literals(Leaf):
             raise self.wrong_value(value)
         return self.base.dump(value, budget, depth)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         try:
             value = self.base.load(data)
         except Misfit:

@@ -95,6 +95,8 @@ class Shape:
     """The exact classes of its values."""
     kinds: frozenset[type] = JSON_TYPES
     """The JSON types of its data, when that is not tagged."""
+    as_is: frozenset[type] = frozenset()
+    """The JSON scalars that `load` would hand back untouched, so that a loop may spare itself the call."""
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
@@ -105,7 +107,13 @@ class Shape:
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         raise NotImplementedError
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
+        """The value that `data` stands for.
+
+        `owned` says that the data came from the parser and nobody will read it again. Its lists and dicts
+        then become the value's own, and each part is freed once it is loaded. That keeps the number of
+        live containers level, and it is their growth that sets off the cyclic garbage collector.
+        """
         raise NotImplementedError
 
     def claims(self, data: Any) -> bool:

@@ -36,6 +36,7 @@ class OneOf(Shape):
         self.classes = tuple(self.by_class)
         self.kinds = frozenset(self.by_kind)
         self.natives = {member.annotation: member for member in self.members if isinstance(member, Native)}
+        self.as_is = frozenset(self.natives)
         if float in self.natives and int not in self.natives:  # an int is a fine float
             self.by_class[int].append(self.natives[float])
             self.by_name["int"].append(self.natives[float])
@@ -86,19 +87,21 @@ class OneOf(Shape):
             able = [member for member in self.by_kind.get(type(data), ()) if member.claims(data)]
         return [m for m in able if m in named], [m for m in able if m not in named]
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         kind = type(data)
         if kind in self.natives:
             return data
         kindred = self.by_kind.get(kind, ())
         if len(kindred) == 1 and not (kind is dict and TYPE in data):
-            return kindred[0].load(data)
+            return kindred[0].load(data, owned)
         misfits = []
-        for members in self._readers(data):
+        preferred, others = self._readers(data)
+        owned = owned and len(preferred) + len(others) == 1  # a second reader needs the data as it was
+        for members in preferred, others:
             values = []
             for member in members:
                 try:
-                    values.append(member.load(data))
+                    values.append(member.load(data, owned))
                 except Misfit as misfit:
                     misfits.append(misfit)
             if values:

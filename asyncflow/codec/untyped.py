@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ForwardRef
 from uuid import UUID
 
 from asyncflow.codec.containers import ARRAYS
-from asyncflow.codec.scalars import STR
+from asyncflow.codec.scalars import Str
 from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, name_of, show
-from asyncflow.codec.wire import JSON_TYPES, plain, tagged
+from asyncflow.codec.wire import JSON_TYPES, may_have_tags, plain, tagged
 from asyncflow.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Plain(Shape):
     """`Any`: only what JSON gives back unchanged."""
 
     classes = (*JSON_TYPES - {dict}, *DICTS)
+    as_is = JSON_TYPES - {list, dict}
 
     def link(self, converter: "StrictConverter") -> None:
         self.shapes = {cls: converter.shape(dict if cls in DICTS else cls) for cls in self.classes}
@@ -39,20 +40,13 @@ class Plain(Shape):
             raise Misfit(f"a value with no annotation must be plain JSON, got {show(value)}; annotate it")
         return shape.dump(value, budget, depth)
 
-    def load(self, data: Any) -> Any:
-        return plain(data)
+    def load(self, data: Any, owned: bool = False) -> Any:
+        return data if owned and not may_have_tags(data) else plain(data)
 
 
-class PlainKey(Shape):
-    kinds = frozenset({str})
-
-    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
-        if type(value) is not str:
-            raise Misfit(f"plain JSON has only str keys, got {show(value)}; annotate the dict")
-        return STR.dump(value, budget, depth)
-
-    def load(self, data: Any) -> Any:
-        return STR.load(data)
+class PlainKey(Str):
+    def wrong_value(self, value: Any) -> Misfit:
+        return Misfit(f"plain JSON has only str keys, got {show(value)}; annotate the dict")
 
 
 class WriteOnly(Exception):
@@ -71,7 +65,7 @@ class Loose(Shape):
         data = shape.dump(value, budget, depth)
         return data if name is None else tagged(name, data)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         raise WriteOnly
 
     def _learn(self, cls: type) -> tuple[Shape, str | None]:

@@ -95,7 +95,7 @@ class Hooked(Leaf):
             self.proven.add(type(value))
         return data
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, owned: bool = False) -> Any:
         name = tag_of(data)
         if name in self.members:  # from a sender that knew the value's class, and not this union
             return self.converter.shape(self.members[name]).load(data)

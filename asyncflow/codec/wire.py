@@ -39,6 +39,11 @@ def tagged(name: str, data: Any) -> Any:
     return data if tag_of(data) == name else {TYPE: name, VALUE: data}
 
 
+def may_have_tags(data: Any) -> bool:
+    """Writing data out and searching the text is several times faster than walking it."""
+    return dumps(data).find(b'"$type"') >= 0
+
+
 def plain(data: Any) -> Any:
     """`data` without its tags."""
     if type(data) is list:
