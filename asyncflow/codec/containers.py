@@ -165,20 +165,25 @@ class Dictionary(Shape):
             raise self.wrong_value(value)
         budget.spend(4 * len(value), depth)
         dump_key, dump_item, depth = self.key.dump, self.item.dump, depth + 1
-        pairs = []
-        textual = True
+        data = {}
+        pairs: list[tuple[Any, Any]] = []  # the entries from the first key on that is not its own text
         for key, item in value.items():
             try:
                 name = dump_key(key, budget, depth)
             except Misfit as misfit:
                 raise _in_key(misfit) from misfit.__cause__
             try:
-                pairs.append((name, dump_item(item, budget, depth)))
+                item = dump_item(item, budget, depth)
             except Misfit as misfit:
                 raise misfit.under(step(key)) from misfit.__cause__
-            if type(name) is not str:
-                textual = False
-        if textual:
+            if name is key and type(name) is str and not pairs:
+                data[name] = item
+            else:
+                pairs.append((name, item))
+        return self._keyed([*data.items(), *pairs]) if pairs or TYPE in data else data
+
+    def _keyed(self, pairs: list[tuple[Any, Any]]) -> Any:
+        if all(type(name) is str for name, _ in pairs):
             data = dict(pairs)
         elif str not in self.key.kinds:
             data = {dumps(name).decode(): item for name, item in pairs}

@@ -74,7 +74,8 @@ class Model(Record):
             shape = self.shape_of(name, partial(self._field_shape, converter, name, info))
             self.runs_user_code |= isinstance(shape, Adapted)
             yield Field(name, shape, info.is_required(), alias or name)
-        for name in cls.__private_attributes__:
+        self.private = tuple(cls.__private_attributes__)
+        for name in self.private:
             try:
                 yield Field(name, converter.shape(field_type(self.annotation, name)), required=False)
             except DefinitionError:
@@ -96,20 +97,25 @@ class Model(Record):
         return value.__pydantic_extra__ or {}
 
     def build(self, values: dict[str, Any]) -> Any:
-        private = self._take_private(values)
+        private = self._take_private(values) if self.private else None
         if self.cls.__pydantic_root_model__:
-            return _with(self.cls(**values), private)
-        if self.by_name:
-            return _with(self.cls.model_validate(values, by_name=True, by_alias=False), private)
-        names = {name: alias for alias, name in self.aliases.items()}
-        return _with(self.cls.model_validate({names.get(k, k): item for k, item in values.items()}), private)
+            model = self.cls(**values)
+        elif self.by_name:
+            model = self.cls.model_validate(values, by_name=True, by_alias=False)
+        else:
+            model = self.cls.model_validate(self._by_alias(values))
+        return _with(model, private) if private else model
+
+    def _by_alias(self, values: dict[str, Any]) -> dict[str, Any]:
+        aliases = {name: alias for alias, name in self.aliases.items()}
+        return {aliases.get(name, name): item for name, item in values.items()}
 
     def restore(self, values: dict[str, Any]) -> Any:
         private = self._take_private(values)
         return _with(self.cls.model_construct(**values), private)
 
     def _take_private(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {name: values.pop(name) for name in self.cls.__private_attributes__ if name in values}
+        return {name: values.pop(name) for name in self.private if name in values}
 
 
 def _with(model: Any, private: dict[str, Any]) -> Any:

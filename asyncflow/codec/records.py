@@ -10,7 +10,7 @@ from asyncflow.codec.annotations import describe, origin_of
 from asyncflow.codec.containers import entries_in, escaped
 from asyncflow.codec.shape import Budget, Misfit, Shape, name_of
 from asyncflow.codec.untyped import WriteOnly
-from asyncflow.codec.wire import TYPE, canonical, tag_of, tagged
+from asyncflow.codec.wire import TYPE, same_data, tag_of, tagged
 from asyncflow.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -63,12 +63,10 @@ class Fields(Shape):
         self.size = sum(len(name) + 4 for name in self.required)
 
     def claims(self, data: Any) -> bool:
-        names = {self.aliases.get(name, name) for name in data} if self.aliases else data.keys()
-        return (
-            names >= self.required
-            and (self.extra is not None or names <= self.fields.keys())
-            and all(field.shape.claims(data[field.name]) for field in self.literals if field.name in data)
-        )
+        names = set(map(self.aliases.get, data, data)) if self.aliases else data.keys()
+        if not (names >= self.required and (self.extra is not None or names <= self.fields.keys())):
+            return False
+        return not self.literals or all(f.shape.claims(data[f.name]) for f in self.literals if f.name in data)
 
     def entries(self, data: Any) -> dict[str, Any]:
         bare = data if tag_of(data) == "dict" else self.untag(data)
@@ -154,7 +152,7 @@ class Record(Fields):
             raise
         except Exception:
             return False
-        return canonical(again) == canonical(escaped(data))
+        return same_data(again, escaped(data))
 
     def _require_only_fields(self, value: Any) -> None:
         for name in getattr(value, "__dict__", ()):

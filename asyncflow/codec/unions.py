@@ -80,12 +80,15 @@ class OneOf(Shape):
 
     def _readers(self, data: Any) -> tuple[list[Shape], list[Shape]]:
         """The members that might read this: those it names, and the rest."""
-        if type(data) is dict and TYPE in data:
-            named, able = self.by_name.get(data[TYPE], []), self.members
-        else:
-            named = self.by_name.get(type(data).__name__, [])
-            able = [member for member in self.by_kind.get(type(data), ()) if member.claims(data)]
-        return [m for m in able if m in named], [m for m in able if m not in named]
+        kind = type(data)
+        has_tag = kind is dict and TYPE in data
+        named = self.by_name.get(data[TYPE] if has_tag else kind.__name__, ())
+        preferred: list[Shape] = []
+        others: list[Shape] = []
+        for member in self.members if has_tag else self.by_kind.get(kind, ()):
+            if has_tag or member.claims(data):
+                (preferred if member in named else others).append(member)
+        return preferred, others
 
     def load(self, data: Any, owned: bool = False) -> Any:
         kind = type(data)

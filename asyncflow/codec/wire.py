@@ -69,6 +69,11 @@ def canonical(data: Any) -> bytes:
     return dumps(_ordered(data))
 
 
+def same_data(a: Any, b: Any) -> bool:
+    """Whether `canonical` would agree, without the walk when the order is the same too."""
+    return dumps(a) == dumps(b) or canonical(a) == canonical(b)
+
+
 def _ordered(data: Any) -> Any:
     if type(data) is list:
         return list(map(_ordered, data))
