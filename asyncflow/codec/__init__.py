@@ -1,6 +1,6 @@
 """Values to bytes and back, by their annotations, with nothing coerced or dropped."""
 
+from asyncflow.codec.budget import MAX_VALUE_BYTES
 from asyncflow.codec.forms import Codec, Form
-from asyncflow.codec.shape import MAX_VALUE_BYTES
 
 __all__ = ["MAX_VALUE_BYTES", "Codec", "Form"]

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 import attrs
 
 from asyncflow.codec.annotations import field_type, qualifier_of
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import array_in, escaped
 from asyncflow.codec.records import Field, Fields, Record
-from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, show
+from asyncflow.codec.shape import DICTS, Misfit, Shape, show
 from asyncflow.codec.wire import TYPE
 
 if TYPE_CHECKING:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, get_args
 
 from asyncflow.codec.annotations import origin_of
-from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, step
-from asyncflow.codec.wire import TYPE, VALUE, dumps, parse, sort_members, tag_of, tagged
+from asyncflow.codec.budget import Budget, Dump, sealing
+from asyncflow.codec.shape import DICTS, Misfit, Shape, step
+from asyncflow.codec.wire import SCALAR_TYPES, TYPE, VALUE, dumps, parse, sort_members, tag_of, tagged
 from asyncflow.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 ARRAYS = (list, tuple, set, frozenset, deque)
 _ARRAY_NAMES = [cls.__name__ for cls in ARRAYS]
 _MAXLEN = "$maxlen"
+_FEW = 16
 
 
 def is_fixed_tuple(annotation: Any) -> bool:
@@ -29,6 +31,12 @@ def array_in(data: Any) -> Any:
 
 def _in_pairs(pairs: Iterable[Any]) -> Any:
     return tagged("dict", [list(pair) for pair in pairs])
+
+
+def _dump_of_many(shape: Shape, items: Iterable[Any], budget: Budget) -> Dump:
+    """Sealing pays only for items that become lists or dicts, and the first item speaks for the rest."""
+    nested = not shape.kinds.isdisjoint((list, dict)) and type(next(iter(items))) not in SCALAR_TYPES
+    return sealing(shape.dump) if nested and budget.room < budget.seal_below else shape.dump
 
 
 class Array(Shape):
@@ -52,7 +60,8 @@ class Array(Shape):
         if type(value) is not self.cls:
             raise self.wrong_value(value)
         budget.spend(2 * len(value), depth)
-        dump, depth = self.item.dump, depth + 1
+        dump = self.item.dump if len(value) <= _FEW else _dump_of_many(self.item, value, budget)
+        depth += 1
         data: list[Any] = []
         try:
             for item in value:
@@ -60,6 +69,7 @@ class Array(Shape):
         except Misfit as misfit:
             raise misfit.under(f"[{len(data)}]") from misfit.__cause__
         if self.unordered:
+            data = budget.readable(data)
             sort_members(data)
         elif self.cls is deque and value.maxlen is not None:
             return tagged("deque", data) | {_MAXLEN: value.maxlen}
@@ -164,7 +174,8 @@ class Dictionary(Shape):
         if type(value) not in self.classes:
             raise self.wrong_value(value)
         budget.spend(4 * len(value), depth)
-        dump_key, dump_item, depth = self.key.dump, self.item.dump, depth + 1
+        dump_item = self.item.dump if len(value) <= _FEW else _dump_of_many(self.item, value.values(), budget)
+        dump_key, depth = self.key.dump, depth + 1
         data = {}
         pairs: list[tuple[Any, Any]] = []  # the entries from the first key on that is not its own text
         for key, item in value.items():

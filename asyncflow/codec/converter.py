@@ -12,11 +12,12 @@ import cattrs
 from cattrs.dispatch import FunctionDispatch, MultiStrategyDispatch
 
 from asyncflow.codec.annotations import alternatives, describe, origin_of
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.classes import AttrsClass, Dataclass, NamedTupleClass, TypedDictClass
 from asyncflow.codec.containers import ARRAYS, Array, Dictionary, FixedTuple, is_fixed_tuple
 from asyncflow.codec.pydantic_models import Model, is_model
 from asyncflow.codec.scalars import SCALARS, Choice, Flags, Literals
-from asyncflow.codec.shape import DICTS, Budget, Shape
+from asyncflow.codec.shape import DICTS, Shape
 from asyncflow.codec.unions import OneOf
 from asyncflow.codec.untyped import Loose, Plain, PlainKey
 from asyncflow.codec.user_hooks import Hooked, find_hooks
@@ -50,7 +51,7 @@ class StrictConverter(cattrs.Converter):
         self._rules = FunctionDispatch(self)
         for test, make in reversed(_RULES):
             self._rules.register(test, make)
-        self._theirs = theirs
+        self.theirs = theirs
         self._shapes: dict[Any, Shape] = {}
         # Shapes are in the cache before they are linked, and no other thread may see them so.
         self._linking = threading.RLock()
@@ -68,7 +69,7 @@ class StrictConverter(cattrs.Converter):
         return alternatives(annotation, self.is_hooked)
 
     def is_hooked(self, annotation: Any) -> bool:
-        return self._theirs is not None and self._is_theirs(annotation) and any(find_hooks(self._theirs, annotation))
+        return self.theirs is not None and self._is_theirs(annotation) and any(find_hooks(self.theirs, annotation))
 
     def _is_theirs(self, annotation: Any) -> bool:
         """Whether the user's hooks have a say. For `int` or `list[Bag]` they have none."""
@@ -109,8 +110,8 @@ class StrictConverter(cattrs.Converter):
         return shape
 
     def _make(self, annotation: Any) -> Shape:
-        if self._theirs is not None and self.is_hooked(annotation):
-            return Hooked(annotation, self._theirs)
+        if self.theirs is not None and self.is_hooked(annotation):
+            return Hooked(annotation, self.theirs)
         make = self._rules.dispatch(origin_of(annotation))
         if make is None:
             raise DefinitionError(

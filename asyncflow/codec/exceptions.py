@@ -12,9 +12,10 @@ from types import MemberDescriptorType
 from typing import Any
 
 from asyncflow.codec.annotations import field_type, resolve
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.converter import StrictConverter
 from asyncflow.codec.records import UNSET
-from asyncflow.codec.shape import Budget, Misfit, Shape
+from asyncflow.codec.shape import Misfit, Shape
 from asyncflow.codec.untyped import BUILTIN
 from asyncflow.errors import DefinitionError
 
@@ -44,7 +45,7 @@ class Raised(Shape):
             "args": [self._dump(f"args[{i}]", arg, names, budget) for i, arg in enumerate(value.args)],
             "attributes": {k: self._dump(k, item, [k, *names], budget) for k, item in attributes.items()},
         }
-        self.load(data)  # better refused now than when it is too late to record something else
+        self.load(budget.readable(data))  # better refused now than when it is too late to record something else
         return data
 
     def _dump(self, where: str, item: Any, names: Iterable[str], budget: Budget) -> Any:

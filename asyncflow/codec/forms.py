@@ -8,10 +8,11 @@ import cattrs
 
 from asyncflow.codec import wire
 from asyncflow.codec.annotations import describe
+from asyncflow.codec.budget import MAX_VALUE_BYTES, SealingBudget, too_deep, too_large
 from asyncflow.codec.converter import StrictConverter, cache_key
 from asyncflow.codec.exceptions import Raised
 from asyncflow.codec.matching import always_fits, may_fit
-from asyncflow.codec.shape import MAX_VALUE_BYTES, Budget, Misfit, Shape, too_deep, too_large
+from asyncflow.codec.shape import Misfit, Shape
 from asyncflow.codec.untyped import Loose, Plain
 from asyncflow.codec.wire import dumps, parse
 from asyncflow.errors import DefinitionError, EncodingError
@@ -36,7 +37,7 @@ def _encoder(shape: Shape) -> Callable[[Any], bytes]:
 
     def encode(value: Any) -> bytes:
         try:
-            data = dumps(dump(value, Budget(), 0))
+            data = dumps(dump(value, SealingBudget(), 0))
         except Exception as error:
             refusal = _refusal(error, "stored")
             raise refusal from refusal.__cause__

@@ -13,8 +13,9 @@ from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
 
 from asyncflow.codec.annotations import field_type
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.records import Field, Record
-from asyncflow.codec.shape import Budget, Misfit, Shape
+from asyncflow.codec.shape import Misfit, Shape
 from asyncflow.codec.wire import dumps, parse, plain
 from asyncflow.errors import DefinitionError
 

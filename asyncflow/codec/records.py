@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, get_origin
 import attrs
 
 from asyncflow.codec.annotations import describe, origin_of
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import entries_in, escaped
-from asyncflow.codec.shape import Budget, Misfit, Shape, name_of
+from asyncflow.codec.shape import Misfit, Shape, name_of
 from asyncflow.codec.untyped import WriteOnly
 from asyncflow.codec.wire import TYPE, same_data, tag_of, tagged
 from asyncflow.errors import DefinitionError
@@ -136,7 +137,7 @@ class Record(Fields):
                     data[name] = self.extra.dump(item, budget, depth)
         except Misfit as misfit:
             raise misfit.under(f".{name}") from misfit.__cause__
-        if self.runs_user_code and not budget.rehearsing and not self._rebuilds(data):
+        if self.runs_user_code and not budget.rehearsing and not self._rebuilds(budget.readable(data)):
             self._require_only_fields(value)
             return tagged(name_of(self.cls), escaped(data)) | {_VERBATIM: True}
         return data if self.extra is None else escaped(data)

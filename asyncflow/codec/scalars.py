@@ -14,7 +14,8 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from asyncflow.codec.shape import Budget, Leaf, Misfit, Shape
+from asyncflow.codec.budget import Budget
+from asyncflow.codec.shape import Leaf, Misfit, Shape
 from asyncflow.codec.wire import plain, tag_of, tagged
 
 if TYPE_CHECKING:

@@ -5,15 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from asyncflow.codec.annotations import describe
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.wire import JSON_TYPES, TYPE, VALUE, tag_of
-from asyncflow.errors import EncodingError
 
 if TYPE_CHECKING:
     from asyncflow.codec.converter import StrictConverter
-
-MAX_VALUE_BYTES = 32 * 1024 * 1024
-# Well inside the interpreter's limit, so that what one stack could write another can read.
-MAX_DEPTH = 200
 
 DICTS = (dict, OrderedDict, defaultdict, Counter)
 
@@ -31,36 +27,6 @@ class Misfit(Exception):
 
     def __str__(self) -> str:
         return f"{self.path.removeprefix('.')}: {self.problem}" if self.path else self.problem
-
-
-class Budget:
-    """What one encoding may still spend.
-
-    Shapes charge a lower bound of their size before they do the work, so a huge value, or a small one
-    that refers to the same parts over and over, is refused before it is built.
-    """
-
-    room = MAX_VALUE_BYTES
-    rehearsing = False
-    """True while a rebuilt object is dumped only to be compared with its original."""
-
-    def spend(self, size: int, depth: int = 0) -> None:
-        self.room -= size
-        if self.room < 0:
-            raise too_large(f"at least {MAX_VALUE_BYTES - self.room:,}")
-        if depth >= MAX_DEPTH:
-            raise too_deep()
-
-
-def too_large(size: str) -> EncodingError:
-    return EncodingError(
-        f"the value is too large: {size} bytes, and the limit is 32 MiB; "
-        "keep it in a file or an object store and pass a reference"
-    )
-
-
-def too_deep() -> EncodingError:
-    return EncodingError(f"the value contains itself, or is nested more than {MAX_DEPTH} levels deep")
 
 
 def name_of(cls: type) -> str:

@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from asyncflow.codec.annotations import describe
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.scalars import Native
-from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, name_of
+from asyncflow.codec.shape import DICTS, Misfit, Shape, name_of
 from asyncflow.codec.untyped import Loose, WriteOnly
 from asyncflow.codec.wire import TYPE, canonical, tagged
 
@@ -23,6 +24,8 @@ class OneOf(Shape):
     def link(self, converter: "StrictConverter") -> None:
         self.members = [converter.shape(each) for each in converter.alternatives(self.annotation)]
         self.loose = converter.shape(Loose)
+        # Only a user's hook claims data by more than its surface.
+        self.hooks_may_judge = converter.theirs is not None
         self.by_class: dict[type, list[Shape]] = defaultdict(list)
         self.by_name: dict[str, list[Shape]] = defaultdict(list)
         self.by_kind: dict[type, list[Shape]] = defaultdict(list)
@@ -57,7 +60,7 @@ class OneOf(Shape):
                 budget.room = room
         else:
             raise misfits[0] if len(misfits) == 1 else _deepest(misfits) or self.wrong_value(value)
-        if self._leads_to(member, data):
+        if self._leads_to(member, data, budget):
             return data
         name = name_of(cls)
         if len(self.by_name.get(name, ())) <= 1:
@@ -66,16 +69,16 @@ class OneOf(Shape):
         budget.room = room
         data = self.loose.dump(value, budget, depth)
         if not budget.rehearsing:
-            with suppress(WriteOnly):
-                self.load(data)  # two classes may share a name and a shape: refuse now, not when it is read
+            with suppress(WriteOnly):  # two classes may share a name and a shape: refuse now, not when it is read
+                self.load(budget.readable(data))
         return data
 
-    def _leads_to(self, member: Shape, data: Any) -> bool:
+    def _leads_to(self, member: Shape, data: Any, budget: Budget) -> bool:
         if type(data) is dict and TYPE in data:
             return self.by_name.get(data[TYPE], [member]) == [member]
         if self.by_kind.get(type(data)) == [member]:
             return True
-        preferred, others = self._readers(data)
+        preferred, others = self._readers(budget.readable(data) if self.hooks_may_judge else data)
         return (preferred or others) == [member]
 
     def _readers(self, data: Any) -> tuple[list[Shape], list[Shape]]:

@@ -7,10 +7,11 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ForwardRef
 from uuid import UUID
 
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import ARRAYS
 from asyncflow.codec.scalars import Str
-from asyncflow.codec.shape import DICTS, Budget, Misfit, Shape, name_of, show
-from asyncflow.codec.wire import JSON_TYPES, may_have_tags, plain, tagged
+from asyncflow.codec.shape import DICTS, Misfit, Shape, name_of, show
+from asyncflow.codec.wire import JSON_TYPES, SCALAR_TYPES, may_have_tags, plain, tagged
 from asyncflow.errors import DefinitionError
 
 if TYPE_CHECKING:
@@ -28,8 +29,8 @@ BUILTIN = ForwardRef("Builtin", module=__name__)
 class Plain(Shape):
     """`Any`: only what JSON gives back unchanged."""
 
-    classes = (*JSON_TYPES - {dict}, *DICTS)
-    as_is = JSON_TYPES - {list, dict}
+    classes = (*SCALAR_TYPES, list, *DICTS)
+    as_is = SCALAR_TYPES
 
     def link(self, converter: "StrictConverter") -> None:
         self.shapes = {cls: converter.shape(dict if cls in DICTS else cls) for cls in self.classes}

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NewType, Union, get_args
 import cattrs
 
 from asyncflow.codec.annotations import describe, origin_of
+from asyncflow.codec.budget import Budget
 from asyncflow.codec.scalars import SCALARS
-from asyncflow.codec.shape import Budget, Leaf, Misfit, name_of
+from asyncflow.codec.shape import Leaf, Misfit, name_of
 from asyncflow.codec.untyped import BUILTIN
 from asyncflow.codec.wire import VALUE, tag_of
 from asyncflow.errors import DefinitionError, EncodingError
@@ -90,7 +91,8 @@ class Hooked(Leaf):
         data = self.output.dump(_listed(self._call(self.write, value)), budget, depth)
         # A subclass inherits its base's hooks, which may know nothing of it. One trial shows it.
         if type(value) not in self.proven:
-            if type(self._call(self.read, self.output.load(data), self.annotation)) is not type(value):
+            back = self._call(self.read, self.output.load(budget.readable(data)), self.annotation)
+            if type(back) is not type(value):
                 raise Misfit(f"its hooks do not give a {type(value).__name__} back; register a pair for it")
             self.proven.add(type(value))
         return data

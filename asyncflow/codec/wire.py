@@ -19,7 +19,8 @@ import msgspec
 
 TYPE = "$type"
 VALUE = "$value"
-JSON_TYPES = frozenset({type(None), bool, int, float, str, list, dict})
+SCALAR_TYPES = frozenset({type(None), bool, int, float, str})
+JSON_TYPES = SCALAR_TYPES | {list, dict}
 
 dumps: Callable[[Any], bytes] = msgspec.json.Encoder().encode
 parse: Callable[[bytes | str], Any] = msgspec.json.Decoder().decode
