@@ -191,7 +191,7 @@ class Dictionary(Shape):
                 data[name] = item
             else:
                 pairs.append((name, item))
-        return self._keyed([*data.items(), *pairs]) if pairs or TYPE in data else data
+        return self._keyed([*data.items(), *pairs] if data else pairs) if pairs or TYPE in data else data
 
     def _keyed(self, pairs: list[tuple[Any, Any]]) -> Any:
         if all(type(name) is str for name, _ in pairs):

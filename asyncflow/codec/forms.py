@@ -33,9 +33,17 @@ def _refusal(error: Exception, doing: str) -> EncodingError:
 
 
 def _encoder(shape: Shape) -> Callable[[Any], bytes]:
-    dump = shape.dump
+    dump, as_is = shape.dump, shape.as_is
 
     def encode(value: Any) -> bytes:
+        # Most steps return one of these, and they are too small to need a tag or a budget.
+        if (cls := type(value)) in as_is and (
+            value is None
+            or (cls is int and value.bit_length() <= 64)
+            or (cls is str and len(value) <= 1024 and value.isascii())
+            or cls is bool
+        ):
+            return dumps(value)
         try:
             data = dumps(dump(value, SealingBudget(), 0))
         except Exception as error:
@@ -99,8 +107,10 @@ class Codec:
         self._converter = StrictConverter(converter)
         self._forms: dict[Any, Form] = {}
         self._readers: dict[tuple[Form, Form], Callable[[bytes], Any]] = {}
-        self._loose = _encoder(self._converter.shape(Loose))
-        self._plain = self.form(Any).decode
+        self.loose: Callable[[Any], bytes] = _encoder(self._converter.shape(Loose))
+        """Encode a value by its own classes, so that any annotation that it fits can decode it."""
+        self.plain: Callable[[bytes], Any] = self.form(Any).decode
+        """Any stored value as JSON-like data, with no tags."""
 
     def form(self, annotation: Any) -> Form:
         """The form of an annotation, or a `DefinitionError`. `Any` stands for none, and means plain JSON."""
@@ -114,18 +124,10 @@ class Codec:
             form = self._forms[key] = Form(annotation, shape)
         return form
 
-    def loose(self, value: Any) -> bytes:
-        """Encode a value by its own classes, so that any annotation that it fits can decode it."""
-        return self._loose(value)
-
-    def plain(self, data: bytes) -> Any:
-        """Any stored value as JSON-like data, with no tags."""
-        return self._plain(data)
-
     def same(self, a: bytes, b: bytes) -> bool:
         """Whether two stored values are alike but for tags and the order of dicts."""
         try:
-            return a == b or wire.alike(self._plain(a), self._plain(b))
+            return a == b or wire.alike(self.plain(a), self.plain(b))
         except (EncodingError, RecursionError):
             return False
 
@@ -148,7 +150,7 @@ class Codec:
             return source.decode
         if self._converter.alternatives(source.annotation) == [Any]:
             return target.decode
-        return lambda data: target.decode(self._loose(source.decode(data)))
+        return lambda data: target.decode(self.loose(source.decode(data)))
 
     def encode_error(self, error: BaseException) -> bytes:
         """An exception's arguments and attributes. Its class is for the caller to remember."""

@@ -62,7 +62,7 @@ class Shape:
     kinds: frozenset[type] = JSON_TYPES
     """The JSON types of its data, when that is not tagged."""
     as_is: frozenset[type] = frozenset()
-    """The JSON scalars that `load` would hand back untouched, so that a loop may spare itself the call."""
+    """The JSON scalars that are values of its own as they stand, so that a caller may skip `load` for them."""
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
