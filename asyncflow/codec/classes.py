@@ -127,6 +127,8 @@ class TypedDictClass(Fields):
                 data[name] = shape.dump(item, budget, depth + 1)
         except Misfit as misfit:
             raise misfit.under(f".{name if type(name) is str else show(name)}") from misfit.__cause__
+        if not self.size:
+            self.spend_on_optional(data, budget)
         return escaped(data)
 
     def load(self, data: Any, owned: bool = False) -> Any:

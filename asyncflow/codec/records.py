@@ -63,6 +63,10 @@ class Fields(Shape):
         self.loaders = {f.name: (sys.intern(str.__str__(f.name)), f.shape.as_is, f.shape.load) for f in fields}
         self.size = sum(len(name) + 4 for name in self.required)
 
+    def spend_on_optional(self, data: dict[str, Any], budget: Budget) -> None:
+        """With no required field it has no size up front, and a tree of shared parts would never run out."""
+        budget.spend(len(data) * len('"":0,'))
+
     def claims(self, data: Any) -> bool:
         names = set(map(self.aliases.get, data, data)) if self.aliases else data.keys()
         if not (names >= self.required and (self.extra is not None or names <= self.fields.keys())):
@@ -137,6 +141,8 @@ class Record(Fields):
                     data[name] = self.extra.dump(item, budget, depth)
         except Misfit as misfit:
             raise misfit.under(f".{name}") from misfit.__cause__
+        if not self.size:
+            self.spend_on_optional(data, budget)
         if self.runs_user_code and not budget.rehearsing and not self._rebuilds(budget.readable(data)):
             self._require_only_fields(value)
             return tagged(name_of(self.cls), escaped(data)) | {_VERBATIM: True}

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, make_dataclass
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncflow.codec import MAX_VALUE_BYTES
+from asyncflow.codec.budget import Budget
 from asyncflow.errors import DefinitionError, EncodingError
 from tests.codec.samples import (
     Access,
@@ -167,6 +168,27 @@ def test_a_huge_value_is_refused_without_being_copied(make):
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
+
+
+@dataclass
+class Fork:
+    left: "Fork | None" = None
+    right: "Fork | None" = None
+
+
+class Branches(TypedDict, total=False):
+    left: "Branches"
+    right: "Branches"
+
+
+@pytest.mark.parametrize("cls", [Fork, Branches])
+def test_shared_parts_are_charged_for_though_no_field_is_required(cls, monkeypatch):
+    monkeypatch.setattr(Budget, "room", 1000)  # the real limit takes seconds to reach
+    value = cls()
+    for _ in range(12):
+        value = cls(left=value, right=value)
+    with pytest.raises(EncodingError, match="too large"):
+        codec.form(cls).encode(value)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -172,6 +172,14 @@ def test_a_field_outside_the_constructor_keeps_its_value():
     assert not hasattr(back, "never")
 
 
+@pytest.mark.parametrize(
+    "value", [None, True, 2**64 - 1, 2**64, -(2**2048), "", "é", "\ud800", "a" * 1025], ids=range(9)
+)
+def test_a_scalar_is_stored_alike_alone_and_in_a_list(value):
+    for annotation in type(value), Any, bool | int | str | None:
+        assert b"[%s]" % codec.form(annotation).encode(value) == codec.form(list[annotation]).encode([value])
+
+
 def test_each_decode_is_a_fresh_object():
     form = codec.form(list[list[int]])
     data = form.encode([[1]])
