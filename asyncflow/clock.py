@@ -53,8 +53,8 @@ class Clock:
     def call_at(self, when: float, callback: Callable[[], None]) -> Alarm:
         return asyncio.get_running_loop().call_later(max(0.0, when - self.time()), callback)
 
-    def driving(self, settled: Callable[[], Awaitable[None]]) -> contextlib.AbstractContextManager[None]:
-        """Held by an open runtime. `settled` returns once that runtime has nothing to do but wait."""
+    def driving(self, settled: Callable[[], Awaitable[int]]) -> contextlib.AbstractContextManager[None]:
+        """Held by an open runtime. `settled` gives its count of commits, once it has nothing to do but wait."""
         return contextlib.nullcontext()
 
     def skipping(self) -> contextlib.AbstractAsyncContextManager[None]:

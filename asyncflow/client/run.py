@@ -67,9 +67,8 @@ class Run(Generic[Out]):
             raise EncodingError(f"the result of run {self.id!r}: {error}") from None
 
     def _encode(self, event: Event[Any], value: object) -> bytes:
-        codec = self._codec
         try:
-            data = codec.loose(value) if event.type is Any else codec.form(event.type).encode(value)
+            data = self._codec.encode(event.type, value)
             if self._plan and (objection := self._plan.objection(event.name, data)):
                 raise EncodingError(objection)
         except EncodingError as error:

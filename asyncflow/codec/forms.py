@@ -114,6 +114,10 @@ class Codec:
 
     def form(self, annotation: Any) -> Form:
         """The form of an annotation, or a `DefinitionError`. `Any` stands for none, and means plain JSON."""
+        try:
+            return self._forms[annotation]
+        except (KeyError, TypeError):
+            pass
         key = cache_key(annotation)
         form = self._forms.get(key)
         if form is None:
@@ -123,6 +127,10 @@ class Codec:
                 raise DefinitionError(f"{describe(annotation)} cannot be stored: {error}") from None
             form = self._forms[key] = Form(annotation, shape)
         return form
+
+    def encode(self, annotation: Any, value: Any) -> bytes:
+        """By the annotation, or with `Any` by the value's own classes."""
+        return self.loose(value) if annotation is Any else self.form(annotation).encode(value)
 
     def same(self, a: bytes, b: bytes) -> bool:
         """Whether two stored values are alike but for tags and the order of dicts."""

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from asyncflow.checks import at_least_one
 from asyncflow.codec import Codec
 from asyncflow.history.events import HistoryEvent, Origin
 from asyncflow.history.reader import Reader
@@ -36,9 +37,7 @@ class HistorySource(Protocol):
 
 
 def check_page_size(size: int) -> int:
-    if type(size) is not int or size < 1:
-        raise ValueError(f"a page size must be a whole number of at least 1, not {size!r}")
-    return size
+    return at_least_one(size, "a page size")
 
 
 async def read_events(reader: Reader, codec: Codec, seq: int, stop: int, size: int) -> list[HistoryEvent]:

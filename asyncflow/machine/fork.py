@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
 from typing import Any, Generic, Literal, TypeVar, overload
 
+from asyncflow.checks import at_least_one
 from asyncflow.machine.context import context
 from asyncflow.machine.task import Task
 
@@ -12,9 +13,7 @@ R = TypeVar("R")
 
 
 def _count(value: int | None, what: str) -> int | None:
-    if value is not None and (type(value) is not int or value < 1):
-        raise ValueError(f"a fork's {what} must be a whole number of at least 1, not {value!r}")
-    return value
+    return None if value is None else at_least_one(value, f"a fork's {what}")
 
 
 class Fork(Generic[R]):

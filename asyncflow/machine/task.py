@@ -9,6 +9,7 @@ import typing
 from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar
 
+from asyncflow.checks import at_least_one
 from asyncflow.clock import Duration, seconds
 from asyncflow.core.names import check_name
 from asyncflow.errors import DefinitionError
@@ -78,8 +79,8 @@ class Task(Generic[P, R]):
             raise DefinitionError(f"task {name!r} of machine {machine.name!r}: {error}") from None
 
     def _check_limits(self) -> None:
-        if self.limit is not None and (type(self.limit) is not int or self.limit < 1):
-            raise ValueError(f"limit must be a whole number of at least 1, not {self.limit!r}")
+        if self.limit is not None:
+            at_least_one(self.limit, "limit")
         if self.rate is not None and not (type(self.rate) in (int, float) and self.rate > 0):
             raise ValueError(f"rate must be a number of starts a second, above zero, not {self.rate!r}")
         if self.per is not None and not (callable(self.per) and (self.limit or self.rate)):

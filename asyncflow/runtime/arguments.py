@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
 
 
-def stored(run: Resident, node: Node, signature: Signature, args: Args, keywords: tuple[str, ...] = ()) -> list[Any]:
-    """They fitted when they were stored, so if they do not now, the code has changed."""
+def stored(
+    run: Resident, node: Node, signature: Signature, args: Args, keywords: tuple[str, ...] = (), more: int = 0
+) -> list[Any]:
+    """They fitted when they were stored, so if they do not now, the code has changed. `more` will follow them."""
     try:
-        signature.check(len(args) - len(keywords), keywords)
+        signature.check(len(args) + more - len(keywords), keywords)
         return signature.decode(args, keywords)
     except (EncodingError, TypeError) as error:
         raise run.stale(node.path, error) from None
@@ -27,11 +29,7 @@ def stored(run: Resident, node: Node, signature: Signature, args: Args, keywords
 def of_state(run: Resident, node: Node, signature: Signature) -> list[Any]:
     """A top-level state's own arguments, and then its needs' values."""
     own, first = node.args or (), run.state.first
-    try:
-        signature.check(len(own) + len(node.needs))
-        values = signature.decode(own)
-    except (EncodingError, TypeError) as error:
-        raise run.stale(node.path, error) from None
+    values = stored(run, node, signature, own, (), len(node.needs))
     for slot, name in enumerate(node.needs, len(own)):
         occurrence, form = first[name], signature.form(slot)
         if occurrence.value is None:

@@ -160,7 +160,7 @@ class Attempt(Scope):
 
     def _leave_gate(self) -> None:
         if self._gate is not None:
-            gate, thread = self._gate, self.run.host.lingering(self)
+            gate, thread = self._gate, self.run.host.off_loop.lingering(self)
             gate.leave() if thread is None else thread.add_done_callback(lambda _: gate.leave())
             self._gate = None
             self.run.pins -= 1
@@ -233,9 +233,9 @@ class Attempt(Scope):
     async def take_slots(self) -> None:
         host, slot = self.run.host, None
         if not self.signature.on_loop:
-            if thread := host.lingering(self):
+            if thread := host.off_loop.lingering(self):
                 await asyncio.shield(thread)
-            slot = await host.pool_for(self.signature).slot()
+            slot = await host.off_loop.pool_for(self.signature).slot()
         self._slotless = True
         try:
             await host.slots.acquire()

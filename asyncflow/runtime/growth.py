@@ -72,9 +72,8 @@ class Pending:
     def emit(self, event: Event[Any], value: object) -> None:
         if event.name == INPUT:
             raise UsageError("a run's input cannot be emitted")
-        codec = self._plan.codec
         try:
-            data = codec.loose(value) if event.type is Any else codec.form(event.type).encode(value)
+            data = self._plan.codec.encode(event.type, value)
         except EncodingError as error:
             raise EncodingError(f"event {event.name!r}, emitted by {self._scope.state!r}: {error}") from None
         self.growth.emits.append((event.name, data))

@@ -19,18 +19,16 @@ from asyncflow.client.connection import Claim, Connection, fresh_id
 from asyncflow.clock import Clock
 from asyncflow.core.fold import apply
 from asyncflow.core.records import Record, Reported, encode
-from asyncflow.errors import PoolError
 from asyncflow.history.strategies import TaskList
 from asyncflow.logs import log
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.plan import Plan
-from asyncflow.machine.signature import Signature
-from asyncflow.reactors import ReactorPool, SimpleReactor
 from asyncflow.runtime import remote
 from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.journal import Journal
 from asyncflow.runtime.keeper import Keeper
 from asyncflow.runtime.limits import Gates
+from asyncflow.runtime.offloop import OffLoop
 from asyncflow.runtime.poller import Poller
 from asyncflow.runtime.quarantine import Quarantine
 from asyncflow.runtime.resident import Resident
@@ -44,7 +42,6 @@ MOST_IDLE = 2000
 """Waiting runs to keep in memory. Past this the oldest park early."""
 WINDOW = 1000
 """The least number of branches that a fork with no `limit` keeps in progress."""
-THREADS = 64
 _PURGE_ROWS = 1000
 
 
@@ -84,8 +81,7 @@ class Host(Connection):
         """Runs to look at again, as their code may come to rest without telling anyone."""
         self.draining = False
         self._poller = Poller(self)
-        self._threads = ReactorPool.synchronous(SimpleReactor(THREADS))
-        self._lingering: dict[str, asyncio.Future[None]] = {}
+        self.off_loop = OffLoop(settings.pools)
         self._tasks: set[asyncio.Task[None]] = set()
         self._stop = self.loop.create_future()
         self._emptied = self.loop.create_future()
@@ -160,7 +156,7 @@ class Host(Connection):
                 await asyncio.wait(self._tasks, timeout=patience)
             for task in self._tasks:
                 task.cancel()
-        await asyncio.wait([self.spawn(self._threads.aclose(), None)], timeout=0.25)
+        await asyncio.wait([self.spawn(self.off_loop.threads.aclose(), None)], timeout=0.25)
         if left := sum(not task.done() for task in self._tasks):
             log.warning("%d state(s) did not stop when the runtime closed; what they do is not recorded", left)
 
@@ -194,14 +190,15 @@ class Host(Connection):
                 await asyncio.sleep(0)
             await asyncio.sleep(TICK * 2)
 
-    async def _settled(self) -> None:
-        """Return once nothing here can move until time passes or something comes from outside."""
+    async def _settled(self) -> int:
+        """Give the count of commits, once nothing here can move until time passes or something comes from outside."""
         self._poller.poke()
         spins = 0
         while not self.draining and (self.committer.busy or self.active or not self._poller.is_current()):
             if (spins := spins + 1) % 20 == 0:
                 self._look_again()
             await asyncio.sleep(0 if spins < 300 else 0.001)
+        return self.committer.commits
 
     def _name_of(self, task: asyncio.Task[Any]) -> str | None:
         for run in list(self.runs.values()):
@@ -326,21 +323,3 @@ class Host(Connection):
     def _resync(self) -> None:
         self._poller.resync = True
         self._poller.poke()
-
-    # Work off the loop.
-
-    def pool_for(self, signature: Signature) -> ReactorPool[Any]:
-        if signature.pool is not None and signature.pool not in self._settings.pools:
-            raise PoolError(
-                f"{signature.task.describe()} asks for the pool {signature.pool!r}, which this runtime lacks"
-            )
-        return self._threads if signature.pool is None else self._settings.pools[signature.pool]
-
-    def linger(self, scope: Scope, ended: asyncio.Future[None]) -> None:
-        """The scope's attempt is over, but its thread is not."""
-        key = scope.idempotency_key
-        self._lingering[key] = ended
-        ended.add_done_callback(lambda _: self._lingering.pop(key, None))
-
-    def lingering(self, scope: Scope) -> asyncio.Future[None] | None:
-        return self._lingering.get(scope.idempotency_key) if self._lingering else None

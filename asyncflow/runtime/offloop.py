@@ -7,18 +7,47 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from asyncflow.errors import PoolError, UsageError
 from asyncflow.machine.context import CONTEXT
+from asyncflow.machine.signature import Signature
 from asyncflow.machine.task import Task
+from asyncflow.reactors import ReactorPool, SimpleReactor
 from asyncflow.reactors.engine import Slot
 
 if TYPE_CHECKING:
     from asyncflow.runtime.attempt import Attempt
+
+THREADS = 64
+
+
+class OffLoop:
+    """A runtime's pools, its own threads, and the threads that have outlived their attempts."""
+
+    def __init__(self, pools: Mapping[str, ReactorPool[Any]]) -> None:
+        self._pools = pools
+        self.threads = ReactorPool.synchronous(SimpleReactor(THREADS))
+        self._lingering: dict[str, asyncio.Future[None]] = {}
+
+    def pool_for(self, signature: Signature) -> ReactorPool[Any]:
+        if signature.pool is not None and signature.pool not in self._pools:
+            raise PoolError(
+                f"{signature.task.describe()} asks for the pool {signature.pool!r}, which this runtime lacks"
+            )
+        return self.threads if signature.pool is None else self._pools[signature.pool]
+
+    def linger(self, attempt: Attempt, ended: asyncio.Future[None]) -> None:
+        key = attempt.idempotency_key
+        self._lingering[key] = ended
+        ended.add_done_callback(lambda _: self._lingering.pop(key, None))
+
+    def lingering(self, attempt: Attempt) -> asyncio.Future[None] | None:
+        """The end of the thread of an earlier try at the same work."""
+        return self._lingering.get(attempt.idempotency_key) if self._lingering else None
 
 
 async def call_in(slot: Slot, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -31,7 +60,7 @@ async def call_in(slot: Slot, attempt: Attempt, args: list[Any], kwargs: dict[st
         if not slot.settled.done() and not attempt.run.fenced and attempt.node.cancelled:
             await asyncio.shield(slot.settled)
         elif not slot.settled.done():
-            attempt.run.host.linger(attempt, slot.settled)
+            attempt.run.host.off_loop.linger(attempt, slot.settled)
         raise
 
 

@@ -18,6 +18,7 @@ from aiobotocore.config import AioConfig
 from aiobotocore.session import AioSession
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
+from asyncflow.checks import at_least_one
 from asyncflow.clock import Duration, seconds
 from asyncflow.errors import StoreError, UsageError
 from asyncflow.history.strategies import TaskList, is_own_cancellation
@@ -88,8 +89,7 @@ class SwfHost:
     ) -> None:
         if not callable(decider):
             raise TypeError(f"a decider must be an async function that takes a DecisionTask, not {decider!r}")
-        if type(pollers) is not int or pollers < 1:
-            raise ValueError(f"pollers must be a whole number of at least 1, not {pollers!r}")
+        at_least_one(pollers, "pollers")
         self._task_list = task_list if isinstance(task_list, TaskList) else TaskList(task_list)
         _check_names(domain, self._task_list)
         self._decider, self._domain, self._width, self._grace = decider, domain, pollers, seconds(grace, "grace")

@@ -14,10 +14,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from datetime import datetime
 from heapq import heappop, heappush
 
-from asyncflow.client.connection import Connection
 from asyncflow.clock import Alarm, Clock, Duration, moment, seconds
 
-Settled = Callable[[], Awaitable[None]]
+Settled = Callable[[], Awaitable[int]]
 
 _GLANCE = 0.1
 """Real seconds between looks at runtimes that stay busy."""
@@ -31,11 +30,6 @@ class _Alarm:
 
     def cancel(self) -> None:
         self.callback = None
-
-
-def _commits(settled: Settled) -> int:
-    host = getattr(settled, "__self__", None)
-    return host.committer.commits if isinstance(host, Connection) else 0
 
 
 class VirtualClock(Clock):
@@ -122,13 +116,11 @@ class VirtualClock(Clock):
         try:
             async with asyncio.timeout(patience):
                 # A commit of one runtime may make work for another, so all must sit out a round with none.
-                before = None
-                while before != (marks := {settled: _commits(settled) for settled in self._runtimes}):
-                    before = marks
+                before, marks = None, dict[Settled, int]()
+                while before != marks:
                     for _ in range(_TURNS):
                         await asyncio.sleep(0)
-                    for settled in marks:
-                        await settled()
+                    before, marks = marks, {settled: await settled() for settled in list(self._runtimes)}
         except TimeoutError:
             return False
         return True
