@@ -1,7 +1,22 @@
-"""What asyncio lacks for waiting cheaply."""
+"""Small things that asyncio lacks."""
 
 import asyncio
 from collections import deque
+from collections.abc import Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def lazy_task(
+    loop: asyncio.AbstractEventLoop,
+    work: Coroutine[Any, Any, T],
+    context: Context | None = None,
+    name: str | None = None,
+) -> asyncio.Task[T]:
+    """A task that begins on a later turn, even on a loop whose task factory is eager."""
+    return asyncio.Task(work, loop=loop, name=name, context=context)
 
 
 def resolve(future: asyncio.Future[None]) -> None:

@@ -15,11 +15,19 @@ from asyncflow.stores.memory import Memory, MemoryStore
 
 
 def pytest_asyncio_loop_factories(config, item):
-    """Every async test runs on the standard loop and, where it installs, on uvloop."""
+    """Every async test runs on the standard loop, on uvloop where it installs, and from 3.12 with eager tasks."""
     factories = {"asyncio": asyncio.new_event_loop}
     if importlib.util.find_spec("uvloop"):
         factories["uvloop"] = importlib.import_module("uvloop").new_event_loop
+    if hasattr(asyncio, "eager_task_factory"):
+        factories["eager"] = eager_loop
     return factories
+
+
+def eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
 
 
 def pytest_collection_modifyitems(items):
@@ -33,8 +41,11 @@ def pytest_collection_modifyitems(items):
 
         return run
 
-    # The runtime is the same on every store, so the slowest one need not repeat it on both loops.
-    items[:] = [item for item in items if not {"uvloop", "postgres"} <= set(re.split(r"[][-]", item.name))]
+    def repeats(words):
+        """The runtime is the same on every store, so the slowest one need not repeat it on every loop."""
+        return "postgres" in words and not words.isdisjoint(["uvloop", "eager"])
+
+    items[:] = [item for item in items if not repeats(set(re.split(r"[][-]", item.name)))]
     for item in items:
         if inspect.iscoroutinefunction(getattr(item, "obj", None)):
             item.obj = bounded(item.obj)

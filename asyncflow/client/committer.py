@@ -17,7 +17,7 @@ from asyncflow.clock import Clock
 from asyncflow.errors import StoreError
 from asyncflow.logs import log
 from asyncflow.stores.protocol import Append, Operation, Store
-from asyncflow.waiting import Slots
+from asyncflow.waiting import Slots, lazy_task
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -135,7 +135,7 @@ class Committer:
             return
         self.busy = True
         if self._rest is None or self._rest.done():
-            self._task = self._loop.create_task(self._work(), name="asyncflow-commit", context=contextvars.Context())
+            self._task = lazy_task(self._loop, self._work(), contextvars.Context(), "asyncflow-commit")
         else:
             self._rest.set_result(None)
 

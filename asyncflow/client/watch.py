@@ -10,6 +10,7 @@ from asyncflow.client.committer import patiently
 from asyncflow.core.records import Closed
 from asyncflow.errors import UsageError
 from asyncflow.stores.protocol import ENDED, Store
+from asyncflow.waiting import lazy_task
 
 Ending = asyncio.Future[Closed | None]
 """The run's last record, or None for "look in the store"."""
@@ -33,7 +34,7 @@ class Watch:
         self._waiters.setdefault(id, {})[future] = None
         self._has_newcomers = True
         if self._task is None:
-            self._task = self._loop.create_task(self._look(), name="asyncflow-watch", context=contextvars.Context())
+            self._task = lazy_task(self._loop, self._look(), contextvars.Context(), "asyncflow-watch")
         return future
 
     def remove(self, id: str, future: Ending) -> None:

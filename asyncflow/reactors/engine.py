@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, overload
 from asyncflow.errors import PoolError, UsageError
 from asyncflow.reactors.functions import AsyncFunction, Function, apply, is_async
 from asyncflow.reactors.hosts import Host
+from asyncflow.waiting import lazy_task
 
 R = TypeVar("R")
 
@@ -171,7 +172,7 @@ class Engine:
 
     async def aclose(self) -> None:
         # A task of its own, so that cancelling the closer leaves no thread or process behind.
-        self._closing = self._closing or asyncio.create_task(self._close())
+        self._closing = self._closing or lazy_task(asyncio.get_running_loop(), self._close())
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:

@@ -19,6 +19,7 @@ from typing import Any, Final, NamedTuple, cast
 from asyncflow.errors import PoolError
 from asyncflow.reactors.engine import Engine
 from asyncflow.reactors.functions import AsyncFunction
+from asyncflow.waiting import lazy_task
 
 Source = Iterator[Any] | AsyncIterator[Any]
 
@@ -212,7 +213,7 @@ class Flow:
         if not self._tasks:
             for engine in self._engines:
                 engine.flows.add(self)
-        task = self.loop.create_task(work)
+        task = lazy_task(self.loop, work)
         self._tasks[task] = None
         task.add_done_callback(self._reap)
         return task

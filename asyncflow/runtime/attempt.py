@@ -27,6 +27,7 @@ from asyncflow.runtime.limits import Gate
 from asyncflow.runtime.offloop import call_in
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.time_limit import TimeLimit
+from asyncflow.waiting import lazy_task
 
 if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
@@ -62,7 +63,7 @@ class Attempt(Scope):
 
     def start(self, context: contextvars.Context | None = None) -> None:
         self.run.live[self.node.path] = self
-        self.task = self.run.host.loop.create_task(self._execute(), context=context)
+        self.task = lazy_task(self.run.host.loop, self._execute(), context)
 
     async def _execute(self) -> None:
         run, node, signature = self.run, self.node, self.signature

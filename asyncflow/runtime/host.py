@@ -35,7 +35,7 @@ from asyncflow.runtime.resident import Resident
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.settings import Settings
 from asyncflow.stores.protocol import UNLISTED, Batch, Create, Row, Send, Store
-from asyncflow.waiting import Slots, resolve
+from asyncflow.waiting import Slots, lazy_task, resolve
 
 TICK = 0.1
 MOST_IDLE = 2000
@@ -91,7 +91,7 @@ class Host(Connection):
         await super().open(self._settings.lease)
         self._driving = contextlib.ExitStack()
         self._driving.enter_context(self.clock.driving(self._settled))
-        self.supervisor = self.loop.create_task(self._supervise(), name="asyncflow", context=self.context.copy())
+        self.supervisor = lazy_task(self.loop, self._supervise(), self.context.copy(), "asyncflow")
 
     # The supervisor.
 
@@ -119,7 +119,7 @@ class Host(Connection):
                 await self.close(0)
 
     def spawn(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None) -> asyncio.Task[None]:
-        return self.track(self.loop.create_task(work, context=context))
+        return self.track(lazy_task(self.loop, work, context))
 
     def track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
         """Closing waits for the task. An attempt needs this only once its run has let go of it."""

@@ -87,10 +87,11 @@ class _Trial:
             self._recovered.set()
             await self._second.serve()
 
-    async def _between_lives(self) -> None:
+    async def _between_lives(self) -> int:
         """Holds the clock while no runtime is there to do it."""
         if self.crashed:
             await self._recovered.wait()
+        return 0  # it makes no commits of its own
 
 
 async def _call(hook: Callable[[], object] | None) -> None:
