@@ -101,9 +101,9 @@ class Attempt(Scope):
                 value = await signature.fn(*args, **kwargs)
             else:
                 value = await call_in(self._pool_slot, self, args, kwargs)
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
         except BaseException as raised:
+            if isinstance(raised, KeyboardInterrupt) or asyncio.current_task(host.loop) is not self.task:
+                raise  # the process is ending, or the coroutine of a dead loop is being closed
             error = raised
         self.closed = True
         self._release()

@@ -19,6 +19,7 @@ from asyncflow.client.connection import Claim, Connection, fresh_id
 from asyncflow.clock import Clock
 from asyncflow.core.fold import apply
 from asyncflow.core.records import Record, Reported, encode
+from asyncflow.errors import StoreError
 from asyncflow.history.strategies import TaskList
 from asyncflow.logs import log
 from asyncflow.machine.context import CONTEXT
@@ -28,13 +29,14 @@ from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.journal import Journal
 from asyncflow.runtime.keeper import Keeper
 from asyncflow.runtime.limits import Gates
+from asyncflow.runtime.mailbox import cancels
 from asyncflow.runtime.offloop import OffLoop
 from asyncflow.runtime.poller import Poller
 from asyncflow.runtime.quarantine import Quarantine
 from asyncflow.runtime.resident import Resident
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.settings import Settings
-from asyncflow.stores.protocol import UNLISTED, Batch, Create, Row, Send, Store
+from asyncflow.stores.protocol import MAIL_LIMIT, UNLISTED, Batch, Create, Row, Send, Store
 from asyncflow.waiting import Slots, lazy_task, resolve
 
 TICK = 0.1
@@ -313,12 +315,20 @@ class Host(Connection):
             self.watch.tell(run.id, run.closed)
             if self.telemetry is not None and UNLISTED not in run.state.machine:
                 self.telemetry.run_ended(run.plan.name, run.closed.status)
+        elif run.status == "blocked" and not self.draining:
+            self.spawn(self._repeat_cancels(run.id), None)
         elif run.due is not None and not self.draining:
             self._poller.wake_at(run.due)
         if self._poller.backlog or run.missed_mail or (run.closed and run.state.parent):
             self._poller.poke()
         if self.draining and not self.runs:
             resolve(self._emptied)
+
+    async def _repeat_cancels(self, id: str) -> None:
+        """A cancel wakes a blocked run, but not one that landed while the block was being committed."""
+        for cancel in cancels(await patiently(self.store.inbox, id, MAIL_LIMIT)):
+            with contextlib.suppress(StoreError):  # this runtime has closed, and the next wakes all that is blocked
+                await self.send(id, cancel, f"{UNLISTED}repeated {cancel.force}", None)
 
     def _resync(self) -> None:
         self._poller.resync = True

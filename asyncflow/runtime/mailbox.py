@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from asyncflow.core import records as r
@@ -42,6 +43,11 @@ class Mailbox:
             if isinstance(record, r.Cancelled) and record.force:
                 run.leave("running", due=0.0)  # its code is stopped, and the next owner closes it
             run.wake_waiters()
+
+
+def cancels(mail: Iterable[Mail]) -> list[r.Cancelled]:
+    records = (r.decode(each.body) for each in mail if each.body)
+    return [record for record in records if isinstance(record, r.Cancelled)]
 
 
 def _vetted(run: Resident, record: r.Record) -> r.Record:

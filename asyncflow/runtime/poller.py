@@ -117,7 +117,7 @@ class Poller:
     def _hand_out(self, work: Work, now: float) -> None:
         host = self._host
         for row, batches in work.claimed:
-            if host.quarantine.admits(run := host.take(row), row):
+            if host.quarantine.admits(run := host.take(row), row, work.mail):
                 run.load(row, batches, None if work.more_mail else now)
         for id, mail in itertools.groupby(work.mail, attrgetter("run")):
             if addressee := host.runs.get(id):

@@ -9,7 +9,8 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from asyncflow.stores.protocol import Row
+from asyncflow.runtime.mailbox import cancels
+from asyncflow.stores.protocol import Mail, Row
 
 if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
@@ -35,12 +36,14 @@ class Quarantine:
     def bars_claims(self) -> bool:
         return self._is_in_session() and time.monotonic() - self._since < _ALONE_SECONDS
 
-    def admits(self, run: Resident, row: Row) -> bool:
+    def admits(self, run: Resident, row: Row, mail: list[Mail]) -> bool:
         """Whether a run that has just been claimed may execute. If not, it has been sent back."""
         if row.crashes >= GUILTY:
+            if any(cancel.force for cancel in cancels(each for each in mail if each.run == run.id)):
+                return True  # that ends it without running any of its code
             run.block(
                 f"its worker died {row.crashes} times in a row while executing it, so it may be what kills the "
-                f"process; mend the cause, and then call retry()"
+                f"process; mend the cause, and then call retry(), or end it with cancel(force=True)"
             )
         elif row.crashes >= SUSPECT and self._is_in_session():
             run.leave("running", due=0.0 if self.bars_claims() else run.host.clock.time() + _PUT_OFF_SECONDS)

@@ -10,7 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from asyncflow import Client
+from asyncflow import Client, RunCancelled
 from tests.processes.site import Site
 from tests.processes.worker import small, wide
 from tests.support import eventually, kinds, reaches
@@ -136,7 +136,8 @@ async def test_a_disk_that_fills_and_is_freed_costs_nothing(site, client):
     assert len(site.effects()) == 600
 
 
-async def test_a_run_that_kills_its_process_is_blocked_and_its_neighbours_finish(site, client):
+@pytest.mark.parametrize("remedy", ["retry", "cancel"])
+async def test_a_run_that_kills_its_process_is_blocked_and_its_neighbours_finish(site, client, remedy):
     neighbours = [await client.start(small, "slow") for _ in range(3)]
     poison = await client.start(small, "poison")
     neighbours += [await client.start(small, "slow") for _ in range(3)]
@@ -153,6 +154,11 @@ async def test_a_run_that_kills_its_process_is_blocked_and_its_neighbours_finish
     await site.worker()
     assert await client.run(small, "slow") == "slow"
     assert "died 5 times" in (await reaches(poison, "blocked")).reason
-    (site.folder / "mended").touch()
-    await poison.retry()
-    assert await poison.result() == "poison"
+    if remedy == "retry":
+        (site.folder / "mended").touch()
+        await poison.retry()
+        assert await poison.result() == "poison"
+    else:
+        await poison.cancel(force=True)
+        with pytest.raises(RunCancelled):
+            await poison.result()

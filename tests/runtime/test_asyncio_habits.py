@@ -218,3 +218,12 @@ async def test_a_machine_that_nobody_could_execute_is_refused(m):
     async with Runtime(store="memory://") as runtime:
         with pytest.raises(UsageError, match="does not host 'm'"):
             await runtime.run("m")
+
+
+async def test_a_state_that_raises_generator_exit_fails(start, m):
+    @m.state
+    async def main() -> None:
+        raise GeneratorExit
+
+    with pytest.raises(RunFailed, match="GeneratorExit"):
+        await (await start(m)).run(m)

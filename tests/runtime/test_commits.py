@@ -1,11 +1,12 @@
 """What waits for the disk, and what happens when the store fails."""
 
 import asyncio
+import itertools
 import time
 
 import pytest
 
-from asyncflow import Machine, Runtime, StoreError, add_branch, current, fork, wait
+from asyncflow import Client, Machine, Retry, RunCancelled, Runtime, StoreError, add_branch, current, fork, wait
 from asyncflow.client import committer
 from asyncflow.core.records import Done, unpack
 from asyncflow.stores import from_url
@@ -235,3 +236,24 @@ async def test_cancelling_every_task_of_the_loop_fails_no_run(store):
             task.cancel()
     async with Runtime(m, store=store()) as runtime:
         assert await runtime.run(m, id="x") == 2
+
+
+async def test_a_cancel_that_lands_as_its_run_blocks_is_read(start, store):
+    m, tries = Machine("m"), itertools.count()
+
+    @m.task
+    async def step(n: int) -> None: ...
+
+    @m.state(retry=Retry(attempts=2, delay=0))
+    async def main() -> None:
+        await step(next(tries))
+        raise ValueError
+
+    async def cancel_first(operations, commit):
+        if any(isinstance(op, Append) and op.status == "blocked" for op in operations):
+            async with Client(store()) as client:
+                await (await client.get("x")).cancel(force=True)
+        return await commit()
+
+    with pytest.raises(RunCancelled):
+        await (await start(m, store=Tapped(store(), cancel_first))).run(m, id="x")
