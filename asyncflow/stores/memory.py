@@ -34,13 +34,15 @@ from asyncflow.stores.protocol import (
 
 
 class _Run(Value):
+    """Its sets are dicts, which are smaller while empty and which the garbage collector then passes over."""
+
     row: Row
     history: list[Batch]
     checkpoint: Checkpoint | None = None
     inbox: dict[int, tuple[float, Mail]] = {}
-    keys: set[str] = set()
-    watchers: set[str] = set()
-    watching: set[str] = set()
+    keys: dict[str, None] = {}
+    watchers: dict[str, None] = {}
+    watching: dict[str, None] = {}
 
 
 @attrs.define
@@ -117,8 +119,8 @@ class MemoryStore:
             self._runs[op.id] = _Run(row, [op.batch])
             self._set_due(row, op.due)
         if op.watcher in self._runs:
-            self._runs[op.id].watchers.add(op.watcher)
-            self._runs[op.watcher].watching.add(op.id)
+            self._runs[op.id].watchers[op.watcher] = None
+            self._runs[op.watcher].watching[op.id] = None
         return new
 
     def _append(self, op: Append, now: float) -> bool:
@@ -149,7 +151,7 @@ class MemoryStore:
             return True
         if run is None or run.row.status in FINAL:
             return False
-        run.keys.add(op.key)
+        run.keys[op.key] = None
         if op.unblock and run.row.status == "blocked":
             run.row.status, run.row.reason = "running", None
         self._post(run, op.at if op.delayed else 0.0, op.at, op.body, None)
@@ -270,10 +272,10 @@ class MemoryStore:
         doomed = list(itertools.islice((id for id in old if not needed(self._runs[id])), limit))
         for id in doomed:
             run = self._runs.pop(id)
-            for watcher in run.watchers & self._runs.keys():
-                self._runs[watcher].watching.discard(id)
-            for watched in run.watching & self._runs.keys():
-                self._runs[watched].watchers.discard(id)
+            for watcher in run.watchers.keys() & self._runs.keys():
+                self._runs[watcher].watching.pop(id, None)
+            for watched in run.watching.keys() & self._runs.keys():
+                self._runs[watched].watchers.pop(id, None)
         return len(doomed) == limit
 
     async def version(self) -> int:

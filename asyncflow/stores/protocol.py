@@ -92,12 +92,6 @@ class Append(Value):
     """The run was started by this worker and has never left it, so its end is not worth a hint to the others."""
 
     @property
-    def only_advances(self) -> bool:
-        """The commonest append: more history for a run that goes on running."""
-        plain = self.status == "running" and self.due is None and not (self.release or self.read or self.checkpoint)
-        return plain and bool(self.batches)
-
-    @property
     def next_seq(self) -> int:
         seq = self.seq
         for batch in self.batches:

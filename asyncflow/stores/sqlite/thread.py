@@ -1,7 +1,6 @@
 """A connection on a thread of its own. No cursor or transaction outlives one job."""
 
 import asyncio
-import contextlib
 import queue
 import sqlite3
 import threading
@@ -75,8 +74,10 @@ class ConnectionThread:
         self._reply(self._ended, None, None)
 
     def _reply(self, future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        try:  # noqa: SIM105  # whatever runs here after the loop is woken keeps the interpreter lock from it
             self._loop.call_soon_threadsafe(_answer, future, result, error)
+        except RuntimeError:  # the loop has closed
+            pass
 
     def _until_not_busy(self, job: Callable[..., T], args: tuple[Any, ...]) -> T:
         db = self._db = self._db or schema.connect(self._path)

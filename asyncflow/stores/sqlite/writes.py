@@ -54,6 +54,8 @@ def _statement(template: tuple[str, str], rows: int) -> str:
 
 
 def _many(db: Connection, template: tuple[str, str], rows: Sequence[tuple[Any, ...]]) -> int:
+    if len(rows) == 1:
+        return db.execute(_statement(template, 1), rows[0]).rowcount
     changed = 0
     for start in range(0, len(rows), _ROWS):
         chunk = rows[start : start + _ROWS]
@@ -64,37 +66,45 @@ def _many(db: Connection, template: tuple[str, str], rows: Sequence[tuple[Any, .
 def commit(db: Connection, operations: Sequence[Operation], worker: str | None, now: float) -> list[bool]:
     db.execute("begin immediate")
     accepted = [True] * len(operations)
-    writes = [op for op in operations if not isinstance(op, Send)]
-    if not _write(db, writes, worker, now):
+    if not _write(db, operations, worker, now):
         db.execute("rollback")
         db.execute("begin immediate")
         for n, op in enumerate(operations):
-            if not isinstance(op, Send):
-                db.execute("savepoint one")
-                if not _write(db, [op], worker, now):
-                    db.execute("rollback to one")
-                    accepted[n] = False
-                db.execute("release one")
-    _many(db, _WATCH, [(op.id, op.watcher) for op in writes if isinstance(op, Create) and op.watcher])
-    ended = [op.id for n, op in enumerate(operations) if isinstance(op, Append) and op.status in ENDED and accepted[n]]
+            db.execute("savepoint one")
+            if not _write(db, [op], worker, now):
+                db.execute("rollback to one")
+                accepted[n] = False
+            db.execute("release one")
+    watches, ended, sends = [], [], []
+    for n, op in enumerate(operations):
+        if isinstance(op, Append):
+            if op.status in ENDED and accepted[n]:
+                ended.append(op.id)
+        elif isinstance(op, Send):
+            sends.append((n, op))
+        elif op.watcher:
+            watches.append((op.id, op.watcher))
+    if watches:
+        _many(db, _WATCH, watches)
     if ended and (told := db.execute(_WATCHERS, [json.dumps(ended)]).fetchall()):
         _many(db, _POST, [(watcher, 0.0, now, run, b"") for watcher, run in told])
         _many(db, _STIR, [(watcher, 0.0) for watcher, _ in told])
-    for n, op in enumerate(operations):
-        if isinstance(op, Send):
-            accepted[n] = _send(db, op)
+    for n, op in sends:
+        accepted[n] = _send(db, op)
     db.execute("commit")
     return accepted
 
 
-def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, now: float) -> bool:
-    """False, with part of the work done, if any is refused."""
+def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: float) -> bool:
+    """The creates and appends. False, with part of the work done, if any is refused."""
     creates, history, checkpoints = [], [], []
     read: list[int] = []
     advances: list[tuple[Any, ...]] = []
     updates: list[tuple[Any, ...]] = []
     releases: list[tuple[Any, ...]] = []
     for op in ops:
+        if isinstance(op, Send):
+            continue
         if isinstance(op, Create):
             batch, owner = op.batch, worker if op.owned else None
             creates.append((op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now))
@@ -103,7 +113,7 @@ def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, n
         row = op.id, op.epoch, op.seq, op.next_seq, now
         if op.release:
             releases.append((*row, op.status, op.reason, op.due))
-        elif op.only_advances:
+        elif op.status == "running" and op.due is None and op.batches and not op.read:
             advances.append(row)
         else:
             updates.append((*row, op.status, op.reason, op.due))
@@ -116,10 +126,10 @@ def _write(db: Connection, ops: Sequence[Create | Append], worker: str | None, n
     if read:
         db.execute("delete from inbox where id in (select value from json_each(?))", [json.dumps(read)])
     if (
-        _many(db, _CREATE, creates) != len(creates)
-        or _advance(db, advances) != len(advances)
-        or _many(db, _UPDATE, updates) != len(updates)
-        or _many(db, _RELEASE, releases) != len(releases)
+        (creates and _many(db, _CREATE, creates) != len(creates))
+        or (advances and _advance(db, advances) != len(advances))
+        or (updates and _many(db, _UPDATE, updates) != len(updates))
+        or (releases and _many(db, _RELEASE, releases) != len(releases))
     ):
         return False
     _many(db, _HISTORY, history)
