@@ -23,6 +23,8 @@ FEWEST_RECORDS = 200
 ENOUGH_BYTES = 4 << 20
 AT_ONCE = 10 * checkpoint.PIECE
 """The most nodes and events to encode in one turn of the loop."""
+_LEAST_BYTES = 30
+"""What a node or an event takes in a checkpoint."""
 
 
 def _is_small(state: RunState) -> bool:
@@ -48,9 +50,12 @@ class Checkpoints:
             await self._make_slowly(state)
 
     def _is_due(self, state: RunState) -> bool:
-        worthwhile = state.seq - self._seq >= FEWEST_RECORDS or self._grown >= ENOUGH_BYTES
-        # The last one's size is scaled down if the live state has shrunk since.
-        return worthwhile and self._grown >= 2 * self._size * min(1.0, state.weight / self._weight)
+        if state.seq - self._seq < FEWEST_RECORDS and self._grown < ENOUGH_BYTES:
+            return False
+        # The last one's size is scaled down if the live state has shrunk since. A large state that has grown has no
+        # such measure, and a checkpoint too early would double its memory to save no reading.
+        least = 0 if _is_small(state) else _LEAST_BYTES * state.weight
+        return self._grown >= 2 * max(least, self._size * min(1.0, state.weight / self._weight))
 
     def offer(self, run: Journal, sealed: int, size: int) -> Checkpoint | None:
         """The checkpoint, if any, to go with an append of `size` bytes that ends at `sealed`."""

@@ -71,6 +71,8 @@ class ChildRun:
 
     _nudge: asyncio.Future[None] | None = None
     _resting = _watching = False
+    completion: r.Closed | None = None
+    """Given by the host if the child has completed here, which spares reading it back."""
 
     def __init__(self, run: Resident, node: Node, calls: Calls | None) -> None:
         self._run, self._node, self._calls = run, node, calls
@@ -143,7 +145,7 @@ class ChildRun:
                 return None
         if cancelled:
             await host.send(id, r.Cancelled(), "cancelled with its parent", None)
-        closed = await host.ending(await host.row(id))
+        closed = self.completion or await host.ending(await host.row(id))
         if closed is None:
             return None
         if closed.status == "completed" and node.parent:

@@ -28,7 +28,6 @@ from asyncflow.runtime.turns import Waiter
 _HELD_BYTES = 8 << 20
 """Results that wait for a slow consumer are kept up to this much. The rest are read back."""
 _TURN = 5000
-_ADDED = 1 << 60
 
 Outcome = r.Done | r.Failed
 
@@ -127,12 +126,15 @@ class Gathering:
     def __init__(self, forking: Forking) -> None:
         self._forking = forking
         self.failed_to_read = forking.failed_to_read
-        self._outcomes: dict[int, bytes | Outcome] = {}
+        self._outcomes: tuple[list[bytes | Outcome | None], ...] = [], []
+        """Those of the source's items and those of added branches, each by number."""
 
     def took(self, seq: int, outcome: Outcome) -> None:
         added, number = branch_place(outcome.path)
-        plain = type(outcome) is r.Done and not outcome.task
-        self._outcomes[number + _ADDED if added else number] = outcome.value if plain else outcome  # type: ignore[union-attr]
+        outcomes = self._outcomes[added]
+        if number >= len(outcomes):
+            outcomes += [None] * (number + 1 - len(outcomes))
+        outcomes[number] = outcome.value if type(outcome) is r.Done and not outcome.task else outcome
 
     def backlog(self) -> int:
         return 0
@@ -154,15 +156,18 @@ class Gathering:
         for index in range(earlier):
             seq = noted(places, index)
             self.took(seq, run.reader.peek(seq) or await run.recall(seq))  # type: ignore[arg-type]
-        outcomes, decode = self._outcomes, forking.signature.result.decode
-        order = sorted(outcomes)
+        (outcomes, added), decode = self._outcomes, forking.signature.result.decode
+        outcomes += added
+        added.clear()
+        outcomes.reverse()  # so that each is freed as it is decoded
         results: list[Any] = []
         try:
-            for start in range(0, len(order), _TURN):
-                if start:
+            while outcomes:
+                for _ in range(min(len(outcomes), _TURN)):
+                    if (each := outcomes.pop()) is not None:
+                        results.append(decode(each) if isinstance(each, bytes) else forking.value(each))
+                if outcomes:
                     await asyncio.sleep(0)
-                chunk = map(outcomes.pop, order[start : start + _TURN])
-                results += [decode(each) if isinstance(each, bytes) else forking.value(each) for each in chunk]
         except EncodingError as error:
             raise run.stale(forking.node.path, error) from None
         return results

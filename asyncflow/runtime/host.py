@@ -313,6 +313,9 @@ class Host(Connection):
             self._resync()
         elif run.closed is not None:
             self.watch.tell(run.id, run.closed)
+            if run.state.parent in self.runs and run.closed.status == "completed":
+                for child in self.runs[run.state.parent].children.get(run.id, ()):
+                    child.completion = run.closed
             if self.telemetry is not None and UNLISTED not in run.state.machine:
                 self.telemetry.run_ended(run.plan.name, run.closed.status)
         elif run.status == "blocked" and not self.draining:
