@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_EAGER = getattr(getattr(asyncio, "eager_task_factory", None), "__code__", None)
+"""What every eager task factory shares, from Python 3.12."""
+
 
 def lazy_task(
     loop: asyncio.AbstractEventLoop,
@@ -16,7 +19,9 @@ def lazy_task(
     name: str | None = None,
 ) -> asyncio.Task[T]:
     """A task that begins on a later turn, even on a loop whose task factory is eager."""
-    return asyncio.Task(work, loop=loop, name=name, context=context)
+    if _EAGER is not None and getattr(loop.get_task_factory(), "__code__", None) is _EAGER:
+        return asyncio.Task(work, loop=loop, name=name, context=context)
+    return loop.create_task(work, name=name, context=context)
 
 
 def resolve(future: asyncio.Future[None]) -> None:

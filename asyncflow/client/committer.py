@@ -224,6 +224,6 @@ class Committer:
             for _, _, future, _ in (*self._sent, *self._requests):
                 if not future.done():
                     future.set_exception(StoreError("the store was closed before it confirmed this write"))
-            if task := self._task:
+            if (task := self._task) and not task.done():
                 task.cancel()
                 await asyncio.wait([task])

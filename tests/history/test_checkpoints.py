@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 
-from asyncflow import Machine, ReadAllEvents, ReadFirstPage, Runtime, TaskList, again, fork, wait
+from asyncflow import Machine, ReadAllEvents, ReadFirstPage, Runtime, TaskList, add_state, again, fork, wait
 from asyncflow.runtime import checkpoints
 from asyncflow.stores import from_url
 from tests.history.strategies import Spy
@@ -108,6 +108,27 @@ async def test_a_large_live_state_is_checkpointed_aside(store, no_faults, monkey
     _, checkpoint = await leave_waiting(store, wide, 400)
     assert made_aside
     assert (await resume(store, 400))[0][-1] > checkpoint - 20 > 1
+
+
+@one_loop
+async def test_a_large_state_gets_no_checkpoint_that_is_bigger_than_its_history(start, monkeypatch):
+    begun = []
+    monkeypatch.setattr(checkpoints, "AT_ONCE", 0)
+    monkeypatch.setattr(checkpoints.Checkpoints, "_begin_aside", lambda *args: begun.append(1))
+    m = Machine("m")
+
+    @m.task
+    async def part(_: None = None) -> None: ...
+
+    @m.state
+    async def main() -> None:
+        for n in range(500):
+            add_state(str(n), part)
+        add_state("end", part, needs="go")
+
+    await (run := await (await start(m)).start(m)).until_waiting()
+    assert len([event async for event in run.history()]) > 500
+    assert not begun
 
 
 @one_loop

@@ -349,6 +349,30 @@ async def test_nested_forks_finish_with_few_slots_and_few_resident_branches(star
     assert most[0] < 20 + 8 * concurrency
 
 
+async def test_endless_forks_do_not_starve_the_crowd_beside_them(start, monkeypatch):
+    monkeypatch.setattr("asyncflow.runtime.host.WINDOW", 1)
+    m, finished = Machine("m"), []
+
+    @m.task
+    async def leaf(n: int) -> int:
+        return n
+
+    @m.task
+    async def row(n: int) -> None:
+        if n < 3:
+            await fork(leaf, itertools.takewhile(lambda _: len(finished) < 7, itertools.count()))
+        else:
+            await asyncio.sleep(0.05)
+            finished.append(await fork(leaf, range(3)))
+
+    @m.state
+    async def main() -> None:
+        await fork(row, range(10))
+
+    await (await start(m, concurrency=20)).run(m)
+    assert finished == [[0, 1, 2]] * 7
+
+
 async def test_branches_have_keys_of_their_own_that_survive_a_retry(start):
     m, keys = Machine("m"), []
 

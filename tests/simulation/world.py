@@ -12,7 +12,7 @@ from unittest import mock
 from asyncflow import Runtime
 from asyncflow.client import committer, mending
 from asyncflow.core import checkpoint
-from asyncflow.runtime import checkpoints, forking, host, journal
+from asyncflow.runtime import checkpoints, forking, host, journal, shares
 from asyncflow.stores import memory
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import Process, VirtualLoop
@@ -31,6 +31,7 @@ _BOUNDS = [
     (host, "WINDOW", (2,)),
     (host, "MOST_IDLE", (0, 1)),
     (forking, "_HELD_BYTES", (0,)),
+    (shares, "_WIDE", (1,)),
 ]
 """Small programs reach these only if they are lowered, so each seed lowers some."""
 
