@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from asyncflow.clock import moment
 from asyncflow.core import records as r
 from asyncflow.core.names import CALL
-from asyncflow.core.state import BRANCH, FAILED, STATE, WAIT
+from asyncflow.core.state import BRANCH, FAILED, STATE, STOPPED, WAIT
 from asyncflow.errors import EncodingError, Skip, UsageError
 from asyncflow.logs import log
 from asyncflow.machine.functions import Again
@@ -81,6 +81,12 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
                 pause,
             )
             return r.Retrying(node.path, stored, run.host.clock.time() + pause, tuple(reopen), attempt.tag)
+    # A cancel from above may have stopped its calls, and then been overtaken by this failure.
+    reopen += [
+        child.path
+        for child in run.state.children(node)
+        if child.cancelled and child.status == STOPPED and not child.abandoned
+    ]
     nodes = run.state.nodes
     causes = {
         o.path: None
@@ -90,4 +96,4 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
     compensated = any(map(failures.was_answered, related)) or any(
         origin.calls_made < made for origin in origins if nodes.get(origin.path, node).parent == node.path
     )
-    return r.Failed(node.path, stored, tuple(reopen), tuple(causes), compensated, attempt.tag)
+    return r.Failed(node.path, stored, tuple(dict.fromkeys(reopen)), tuple(causes), compensated, attempt.tag)

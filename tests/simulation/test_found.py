@@ -373,3 +373,43 @@ async def test_a_retry_times_a_block_anew_only_if_it_has_nothing_to_replay(start
         return True
 
     assert await (await start(m)).run(m) == recorded
+
+
+async def test_a_retry_goes_on_with_what_a_cancel_stopped_beneath_a_call_that_then_failed(start):
+    m, begun, mended = Machine("m"), [], []
+
+    @m.task
+    async def slow(spiteful: bool) -> int:
+        if mended:
+            return 1
+        begun.append(spiteful)
+        try:
+            await asyncio.Future()
+        finally:
+            if spiteful:
+                await asyncio.sleep(0.05)
+                raise ValueError
+
+    @m.task
+    async def both() -> int:
+        return sum(await asyncio.gather(slow(False), slow(True)))
+
+    @m.task
+    async def broken() -> None:
+        if not mended:
+            await eventually(lambda: len(begun) == 2)
+            raise KeyError
+
+    @m.state
+    async def main() -> int:
+        async with asyncio.TaskGroup() as group:
+            total = group.create_task(both())
+            group.create_task(broken())
+        return total.result()
+
+    run = await (await start(m)).start(m)
+    with pytest.raises(RunFailed):
+        await run.result()
+    mended.append(True)
+    await run.retry()
+    assert await run.result() == 2
