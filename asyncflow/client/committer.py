@@ -3,6 +3,7 @@
 - Nobody is told of an operation before the commit that holds it is durable.
 - A store error voids the whole commit, which is tried again unchanged for as long as it takes.
   If the first try did land, the second is refused by the store's fences, and `after_error` says so.
+- If the writer is cancelled, the commit's fate is unknown: its callers get an error, and its runs are let go.
 - A commit and the queue behind it are bounded in bytes. Producers wait in `room`.
 """
 
@@ -10,7 +11,7 @@ import asyncio
 import contextvars
 import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from asyncflow.clock import Clock
@@ -55,6 +56,12 @@ async def patiently(call: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
 
 
 _Request = tuple[Operation, int, asyncio.Future[bool], Callable[[], None] | None]
+
+
+def _fail(requests: Iterable[_Request]) -> None:
+    for _, _, future, _ in requests:
+        if not future.done():
+            future.set_exception(StoreError("the store was closed before it confirmed this write"))
 
 
 class Committer:
@@ -144,13 +151,10 @@ class Committer:
         overlaps, staggered = self._store.overlaps, False
         try:
             while True:
-                most = len(sources) + len(requests)
+                pending, most = len(sources) + len(requests), COMMIT_OPERATIONS
                 # Many runs in step would leave the loop and the store idle by turns. In two halves, they overlap.
-                most = (
-                    min(most // 2, COMMIT_OPERATIONS)
-                    if overlaps and most >= _STAGGER and not staggered
-                    else COMMIT_OPERATIONS
-                )
+                if overlaps and pending >= _STAGGER and not staggered:
+                    most = min(most, pending // 2)
                 if lock.free:
                     lock.free -= 1
                 else:
@@ -175,7 +179,7 @@ class Committer:
     async def _commit(self, most: int) -> None:
         now, size = self._clock.time(), 0
         operations: list[Any] = []
-        sent = self._sent
+        sent = self._sent = []
         # Half the room is kept for runs in progress, so that a flood of starts cannot starve them.
         while self._requests and size < COMMIT_BYTES // 2 and len(sent) < min(most, COMMIT_OPERATIONS // 2):
             request = self._requests.popleft()
@@ -193,11 +197,20 @@ class Committer:
             operations.append(append)
             size += taken
         try:
-            accepted = await self._store.commit(operations, now) if operations else []
-        except Exception as error:
-            await back_off(error, 0)
-            accepted = await patiently(self._store.commit, operations, now)
+            try:
+                accepted = await self._store.commit(operations, now) if operations else []
+            except Exception as error:
+                await back_off(error, 0)
+                accepted = await patiently(self._store.commit, operations, now)
+                self.after_error()
+        except asyncio.CancelledError:
+            self._free(size)
+            _fail(sent)
+            for source, append in zip(sources, operations[len(sent) :], strict=True):
+                source.committed(append, False)
+            sent.clear()
             self.after_error()
+            raise
         self.commits += 1
         self._free(size)
         place = 0
@@ -215,15 +228,15 @@ class Committer:
     async def close(self, patience: float) -> None:
         """Commit what is pending, giving up after `patience` seconds."""
         self.stays = False
+        if (self._sources or self._requests) and self._task is not None and self._task.done():
+            self._begin()  # the writer was cancelled with work to do
         try:
             if self._task is not None and self.busy:
                 await asyncio.wait([self._task], timeout=patience)
         finally:
             self._closed = True
             self._has_room.set()
-            for _, _, future, _ in (*self._sent, *self._requests):
-                if not future.done():
-                    future.set_exception(StoreError("the store was closed before it confirmed this write"))
+            _fail(self._requests)
             if (task := self._task) and not task.done():
                 task.cancel()
                 await asyncio.wait([task])

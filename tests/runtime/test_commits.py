@@ -257,3 +257,45 @@ async def test_a_cancel_that_lands_as_its_run_blocks_is_read(start, store):
 
     with pytest.raises(RunCancelled):
         await (await start(m, store=Tapped(store(), cancel_first))).run(m, id="x")
+
+
+async def test_a_commit_cut_off_by_cancelling_every_task_is_never_built_on_or_confirmed(start, store):
+    m, writers, go_on = Machine("m"), [], asyncio.Event()
+
+    @m.task
+    async def step(n: int) -> int:
+        if n:
+            await go_on.wait()
+        return n
+
+    @m.state
+    async def main() -> list[int]:
+        return await fork(step, range(3))
+
+    async def hang_once(operations, commit):
+        if not writers and any(isinstance(op, Append) for op in operations):
+            writers.append(asyncio.current_task())
+            await asyncio.Future()
+        return await commit()
+
+    runtime = await start(m, store=Tapped(store(), hang_once))
+    run = await runtime.start(m)
+    await eventually(lambda: writers)
+    writers[0].cancel()
+    go_on.set()
+    assert await run.result() == [0, 1, 2]
+
+    async def hang_first(operations, commit):
+        if len(writers) == 1:
+            writers.append(asyncio.current_task())
+            await asyncio.Future()
+        return await commit()
+
+    async with Client(Tapped(store(), hang_first)) as client:
+        lost = asyncio.create_task(client.start(m, id="lost"))
+        await eventually(lambda: writers[1:])
+        writers[1].cancel()
+        with pytest.raises(StoreError, match="confirmed"):
+            await lost
+        await client.start(m, id="kept")
+        assert {info.id async for info in client.runs()} == {run.id, "kept"}
