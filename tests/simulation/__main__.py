@@ -1,6 +1,7 @@
 """`python -m tests.simulation FIRST COUNT` plays a range of seeds, and fails if any of them does."""
 
 import argparse
+import gc
 import sys
 import time
 
@@ -14,6 +15,8 @@ options = parser.parse_args()
 
 began, failed = time.perf_counter(), 0
 for seed in range(options.first, options.first + options.count):
+    if seed % 100 == 0:
+        gc.collect()  # the collector is off while a seed plays, so it never gets to the older generations
     scenario, report = Scenario(seed), None
     try:
         scenario.play()
