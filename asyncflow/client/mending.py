@@ -21,8 +21,8 @@ async def mend(connection: Connection, id: str, record: r.Retried | r.Rewound, p
         raise RunFinished(f"run {id!r} cannot be {verb}: it is {row.status}")
     state = await connection.state(row)
     why = refusal(state, record)
-    # A blocked run with nothing to reopen is just given to the workers again.
-    unblock = row.status == "blocked" and record == r.Retried() and not state.failed
+    # A blocked run with nothing that may be reopened is just given to the workers again.
+    unblock = row.status == "blocked" and record == r.Retried()
     if why and not unblock:
         raise UsageError(f"run {id!r} cannot be {verb}: {why}")
     for name, value in record.events.items() if isinstance(record, r.Retried) else ():

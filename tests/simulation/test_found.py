@@ -6,7 +6,20 @@ import math
 
 import pytest
 
-from asyncflow import Client, Machine, Retry, RunCancelled, RunFailed, child, current, fork, sleep, timeout, wait
+from asyncflow import (
+    Client,
+    Machine,
+    Retry,
+    RunCancelled,
+    RunFailed,
+    Runtime,
+    child,
+    current,
+    fork,
+    sleep,
+    timeout,
+    wait,
+)
 from asyncflow.client.mending import mend
 from asyncflow.core import records as r
 from asyncflow.core.fold import apply
@@ -16,7 +29,7 @@ from asyncflow.runtime import children
 from asyncflow.stores.memory import Memory, MemoryStore
 from asyncflow.stores.protocol import Mail
 from asyncflow.testing import VirtualClock
-from tests.support import eventually, forever, kinds
+from tests.support import eventually, forever, kinds, reaches
 
 
 @pytest.fixture
@@ -413,3 +426,34 @@ async def test_a_retry_goes_on_with_what_a_cancel_stopped_beneath_a_call_that_th
     mended.append(True)
     await run.retry()
     assert await run.result() == 2
+
+
+async def test_a_retry_frees_a_quarantined_run_and_leaves_its_compensated_failure(start, m, log):
+    memory = Memory()
+
+    @m.task
+    async def charge() -> None:
+        log.append("charge")
+        raise ValueError
+
+    @m.state
+    async def pay() -> None:
+        try:
+            await charge()
+        finally:
+            await m.tasks["note"]("refund")
+
+    @m.state
+    async def linger() -> None:
+        await wait("go")
+
+    async with Runtime(m, store=MemoryStore(memory)) as first:
+        await (await first.start(m, id="x")).until_waiting()
+    memory.runs["x"].row.crashes = 5
+    run = await (await start(m, store=MemoryStore(memory))).get("x")
+    await run.signal("go")
+    await reaches(run, "blocked")
+    await run.retry()
+    with pytest.raises(RunFailed):
+        await run.result()
+    assert log == ["charge", "refund"]
