@@ -14,6 +14,8 @@ _URL = re.compile(
     rf"(?P<place>{_HOST}(?:,{_HOST})*(?:/[^@?#]*)?)(?:\?(?P<options>\w+=[^@#&]*(?:&\w+=[^@#&]*)*))?"
 )
 _NAME_BYTES = 63
+_SCALAR = ("start_run", "advance", "commit_group")
+"""Functions that give one value, and so need not be scanned as a table."""
 _CONNECT_SECONDS = 10
 
 
@@ -53,7 +55,7 @@ class Address:
     def statement(self, function: str, arguments: int, marker: str = "$") -> str:
         """A call of one of the store's functions."""
         parameters = ", ".join(f"{marker}{n + 1}" for n in range(arguments))
-        return f"select * from {self.quoted_schema}.{function}({parameters})"
+        return f"select {'' if function in _SCALAR else '* from '}{self.quoted_schema}.{function}({parameters})"
 
     def failure(self, error: Exception) -> StoreError:
         """Raise it outside the `except` block, so that the driver's exception is not chained to it."""
