@@ -1,4 +1,4 @@
-"""Where the time of steps in sequence goes when nothing is stored, beside what the event loop alone would take."""
+"""Where the time of steps in sequence goes, beside what the event loop or the store alone would take."""
 
 import asyncio
 import cProfile
@@ -9,7 +9,10 @@ from pathlib import Path
 from types import CodeType
 
 from asyncflow import Runtime
-from benchmarks.harness.bench import Bench
+from asyncflow.client.connection import fresh_id
+from asyncflow.stores import from_url
+from asyncflow.stores.protocol import Append, Batch, Create, Operation
+from benchmarks.harness.bench import STORES, Bench
 from benchmarks.harness.gauges import Stopwatch, check
 from benchmarks.harness.probe import measure
 from benchmarks.harness.report import Figure, Table
@@ -90,4 +93,36 @@ def steps_in_memory(bench: Bench) -> Iterator[Table]:
         )
 
 
-CASES = [steps_in_memory]
+async def bare_commits(url: str, runs: int) -> float:
+    """Milliseconds for the commits of one small run, made straight on the store."""
+    store, body = from_url(url), bytes(80)
+    await store.open(15.0, lambda: None)
+    try:
+        with Stopwatch() as watch:
+            for _ in range(runs):
+                commits: list[Operation] = [Create(id := fresh_id(), "m", 1, Batch(1, 1, 0.0, body), "running", True)]
+                for seq in range(1, SHORT + 2):
+                    status, batches = "running" if seq <= SHORT else "completed", [Batch(seq + 1, 1, 0.0, body)]
+                    commits.append(Append(id, 1, seq, batches, status, release=seq > SHORT, local=True))
+                for commit in commits:
+                    check(await store.commit([commit], 0.0), [True])
+    finally:
+        await store.close()
+    return 1000 * watch.timing.seconds / runs
+
+
+def lone_runs(bench: Bench) -> Iterator[Table]:
+    runs = bench.size(500, 5)
+
+    def whole(kind: str) -> float:
+        return 1000 * SHORT / measure(steps_per_second, "on_asyncflow", bench.store(kind), "single", runs)
+
+    def bare(kind: str) -> float:
+        return measure(bare_commits, bench.store(kind), runs)
+
+    for kind, name in STORES.items():
+        turns = {"a run": functools.partial(whole, kind), "its commits alone": functools.partial(bare, kind)}
+        yield Table(f"`single` on {name}", [Figure.median(*each, "ms") for each in bench.interleave(turns).items()])
+
+
+CASES = [steps_in_memory, lone_runs]
