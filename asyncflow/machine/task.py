@@ -29,6 +29,7 @@ class TaskOptions(TypedDict, total=False):
     retry: Retry | None
     timeout: Duration | None
     raises: ExceptionTypes
+    harmless: bool
     pool: str | None
     task_list: str | None
     limit: int | None
@@ -69,6 +70,9 @@ class Task(Generic[P, R]):
             if self.timeout == 0:
                 raise ValueError("timeout must be more than zero")
             self.raises = exception_types(options.get("raises", ()), "raises")
+            self.harmless = options.get("harmless", False)
+            if not isinstance(self.harmless, bool):
+                raise TypeError(f"harmless must be True or False, not {self.harmless!r}")
             pool = options.get("pool")
             self.pool = None if pool is None else check_name(pool, "pool")
             task_list = options.get("task_list")
