@@ -97,3 +97,37 @@ def test_a_terminal_gets_a_progress_bar(terminal, folder):
 def test_starting_imports_no_extra(terminal):
     check = "import sys, asyncflow.cli; assert not {'starlette', 'uvicorn', 'rich', 'asyncpg'} & set(sys.modules)"
     assert terminal.spawn("-c", check, command=[sys.executable]).wait(30) == 0
+
+
+PARALLEL = """
+import concurrent.futures, multiprocessing, time
+from asyncflow import Machine
+
+machine = Machine("parallel")
+
+def square(n):
+    return n * n
+
+@machine.state
+def crunch(method: str) -> list[int]:
+    context = multiprocessing.get_context(method)
+    with context.Pool(1) as pool:
+        first = pool.apply(square, (2,))
+        pool.apply_async(time.sleep, (600,))
+    with concurrent.futures.ProcessPoolExecutor(1, context) as executor:
+        second = executor.submit(square, 3).result()
+    ends, is_ended = context.Process(target=square, args=(1,)), context.Process(target=time.sleep, args=(600,))
+    ends.start()
+    is_ended.start()
+    is_ended.terminate()
+    ends.join()
+    is_ended.join()
+    return [first, second, ends.exitcode, is_ended.exitcode]
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_task_can_use_multiprocessing(terminal, folder, method):
+    (folder / "parallel.py").write_text(PARALLEL)
+    done = terminal("run", "parallel", "--input", json.dumps(method))
+    assert json.loads(done.stdout) == [4, 9, 0, -signal.SIGTERM]
