@@ -1,5 +1,6 @@
 """The retry policy, shared by tasks and streams."""
 
+import asyncio
 import random
 
 import attrs
@@ -15,6 +16,18 @@ def exception_types(types: object, what: str) -> tuple[type[Exception], ...]:
     if not all(isinstance(each, type) and issubclass(each, Exception) for each in found):
         raise TypeError(f"{what} must be an exception class or a tuple of them, not {types!r}")
     return found
+
+
+def matches(error: BaseException, types: tuple[type[BaseException], ...]) -> bool:
+    """`isinstance`, except that a group also matches if every exception in it does, however deeply it is nested.
+
+    A CancelledError counts as an `Exception`. Whoever asks has ruled out a real cancel, so it is a library's.
+    """
+    if isinstance(error, types):
+        return True
+    if isinstance(error, BaseExceptionGroup):
+        return all(matches(member, types) for member in error.exceptions)
+    return isinstance(error, asyncio.CancelledError) and Exception in types
 
 
 def _delay(value: Duration) -> float:
@@ -38,7 +51,7 @@ class Retry:
 
     def pause(self, error: BaseException, attempt: int) -> float | None:
         """Seconds to pause after try number `attempt` raised `error`, or None to give up."""
-        if attempt >= self.attempts or not isinstance(error, self.on):
+        if attempt >= self.attempts or not matches(error, self.on):
             return None
         # A first delay above the cap was asked for in so many words, so the cap only stops growth.
         cap = max(self.max_delay, self.delay)

@@ -11,8 +11,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar, overload
 
 from asyncflow.errors import PoolError, UsageError
-from asyncflow.reactors.functions import AsyncFunction, Function, apply, is_async
-from asyncflow.reactors.hosts import Host
+from asyncflow.reactors.functions import AsyncFunction, Function, apply, as_failure, is_async
+from asyncflow.reactors.hosts import Host, notify
+from asyncflow.reactors.starts import Callback
 from asyncflow.waiting import lazy_task
 
 R = TypeVar("R")
@@ -25,6 +26,25 @@ class Work(Protocol):
 
     def stop(self, error: BaseException) -> None: ...
     async def settle(self) -> None: ...
+
+
+class _Start:
+    """Brings word of a call's start to the caller's loop: from any thread, once, and never after the call."""
+
+    def __init__(self, on_start: Callback) -> None:
+        self._on_start: Callback | None = on_start
+        self._loop = asyncio.get_running_loop()
+
+    def __call__(self) -> None:
+        notify(self._loop, self._tell)
+
+    def _tell(self) -> None:
+        if on_start := self._on_start:
+            self.expire()
+            on_start()
+
+    def expire(self) -> None:
+        self._on_start = None
 
 
 class Slot:
@@ -55,18 +75,26 @@ class Slot:
         return future
 
     @overload
-    async def call(self, fn: Callable[..., Awaitable[R]], *args: Any) -> R: ...
+    async def call(self, fn: Callable[..., Awaitable[R]], *args: Any, on_start: Callback | None = None) -> R: ...
     @overload
-    async def call(self, fn: Callable[..., R], *args: Any) -> R: ...
-    async def call(self, fn: Function, *args: Any) -> Any:
-        """Run `fn` where the reactor runs things. If cancelled, interrupt it and do not wait for its end."""
+    async def call(self, fn: Callable[..., R], *args: Any, on_start: Callback | None = None) -> R: ...
+    async def call(self, fn: Function, *args: Any, on_start: Callback | None = None) -> Any:
+        """Run `fn` where the reactor runs things. If cancelled, interrupt it and do not wait for its end.
+
+        `on_start` is called on this loop when `fn` has left any queue, and its process has started and imported it.
+        """
         if self._released:
             raise UsageError("this slot has been released; take another")
         self._engine.check_open()
+        start = None if on_start is None else _Start(on_start)
         self._work_began()
         try:
-            return await self._engine.host.run(fn, args, self)
+            return await self._engine.host.run(fn, args, self, start)
+        except asyncio.CancelledError as error:
+            raise as_failure(error, fn) from error
         finally:
+            if start is not None:
+                start.expire()
             self._work_ended()
 
     def release(self) -> None:
@@ -145,6 +173,8 @@ class Engine:
             await permits.acquire()
             try:
                 return await run(*args)
+            except asyncio.CancelledError as error:
+                raise as_failure(error, fn) from error
             finally:
                 permits.release()
 

@@ -18,7 +18,7 @@ from typing import Any, Final, NamedTuple, cast
 
 from asyncflow.errors import PoolError
 from asyncflow.reactors.engine import Engine
-from asyncflow.reactors.functions import AsyncFunction
+from asyncflow.reactors.functions import AsyncFunction, as_failure
 from asyncflow.waiting import lazy_task
 
 Source = Iterator[Any] | AsyncIterator[Any]
@@ -287,8 +287,8 @@ class Flow:
                     await feed.wait()
                 try:
                     value = await anext(awaited, _END) if plain is None else next(plain, _END)
-                except Exception as error:
-                    self._admit(Element(Failure(error), step, parent), feed)
+                except (Exception, asyncio.CancelledError) as error:
+                    self._admit(Element(Failure(as_failure(error, "a stream's source")), step, parent), feed)
                     break
                 if value is _END:
                     break

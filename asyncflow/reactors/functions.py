@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from asyncflow.errors import PoolError
+
 Function = Callable[..., Any]
 AsyncFunction = Callable[..., Awaitable[Any]]
 
@@ -26,26 +28,44 @@ def check_count(count: object, what: str, minimum: int) -> int:
     return count
 
 
-def _unwrap(fn: Function) -> Function:
+def unwrap_partial(fn: Function) -> Function:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return fn
 
 
 def is_async(fn: Function) -> bool:
-    fn = _unwrap(fn)
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    """Whether calling it only makes a coroutine. A class whose `__call__` is not `async def` may say so itself."""
+    kind = type(fn := unwrap_partial(fn))
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(kind.__call__) or hasattr(kind, "_is_async")
 
 
 def name_of(fn: Function) -> str:
-    fn = _unwrap(fn)
+    fn = unwrap_partial(fn)
     return getattr(fn, "__qualname__", type(fn).__qualname__)
 
 
 async def apply(fn: Function, *args: Any) -> Any:
     """Call `fn` here, and await what it returns if that is awaitable."""
-    result = fn(*args)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        result = fn(*args)
+        return await result if inspect.isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        raise as_failure(error, fn) from error
+
+
+def as_failure(error: Exception | asyncio.CancelledError, what: object) -> Exception:
+    """The failure that `error` stands for. A cancel of the current task is none, and is raised again.
+
+    Libraries raise CancelledError when something of their own is cancelled, such as a request's future.
+    """
+    if isinstance(error, Exception):
+        return error
+    if (task := asyncio.current_task()) is None or task.cancelling():
+        raise error
+    failure = PoolError(f"{name_of(what) if callable(what) else what} was cancelled, and not by its caller")
+    failure.__cause__ = error
+    return failure
 
 
 def discard(result: object) -> None:

@@ -10,8 +10,10 @@ Invariants:
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -19,7 +21,13 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 from asyncflow.errors import PoolError
-from asyncflow.reactors.functions import Function, discard, is_async, name_of, new_loop
+from asyncflow.reactors.functions import Function, apply, discard, is_async, name_of, new_loop
+from asyncflow.reactors.starts import Callback, starts_of
+
+if sys.version_info < (3, 13, 1) and sys.platform != "win32":
+    # A process forked on a pool's thread would try to join that thread, which is its own, and exit with code 1.
+    # Later Pythons do this themselves.
+    os.register_at_fork(after_in_child=vars(sys.modules["concurrent.futures.thread"])["_threads_queues"].clear)
 
 
 class Hold(Protocol):
@@ -47,7 +55,8 @@ class Host(ABC):
         """Raise PoolError if `fn` can never run here."""
 
     @abstractmethod
-    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold) -> Any: ...
+    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold, on_start: Callback | None) -> Any:
+        """`on_start` may be called from any thread, and more than once."""
 
     async def aclose(self) -> None:
         self._closed = True
@@ -75,9 +84,26 @@ class Host(ABC):
             interrupt()
             job.add_done_callback(_discard_result)
             raise
-        if job.cancelled() or isinstance(job.exception(), asyncio.CancelledError):
+        if job.cancelled() or isinstance(error := job.exception(), asyncio.CancelledError):
             raise PoolError(f"{name_of(fn)} was cancelled where it ran, and not by its caller")
-        return job.result()
+        if error is None:
+            return job.result()
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            # No Ctrl-C reaches another thread. Raised here, these would stop the caller's loop.
+            raise PoolError(f"{name_of(fn)} raised {error!r}") from error
+        try:
+            raise error.args[0] if isinstance(error, _Falsy) else error
+        finally:
+            del error, job  # its traceback refers to this frame
+
+
+class _Falsy(Exception):
+    """Carries an exception that is false, which `concurrent.futures` would take for no exception."""
+
+
+def _announced(on_start: Callback, fn: Function, *args: Any) -> Any:
+    on_start()
+    return fn(*args)
 
 
 def _discard_result(job: Future[Any]) -> None:
@@ -118,10 +144,12 @@ class LoopHost(Host):
         super().__init__()
         self._threads = ThreadPoolExecutor(threads, "asyncflow-worker")
 
-    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold) -> Any:
+    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold, on_start: Callback | None) -> Any:
+        call = fn if on_start is None else functools.partial(_announced, on_start, fn)
         if is_async(fn):
-            return await self._await(fn, fn(*args), hold)
-        job = self._threads.submit(contextvars.copy_context().run, fn, *args)
+            # It is called only where it is awaited, as a task must see which loop it is on.
+            return await self._await(fn, apply(call, *args), hold)
+        job = self._threads.submit(contextvars.copy_context().run, call, *args)
 
         def interrupt() -> None:
             job.cancel()
@@ -177,18 +205,34 @@ class ThreadHost(LoopHost):
 class _ExecutorCall(_Interruptible):
     """One call, as an executor sees it. It takes the caller's context along unless it is pickled."""
 
-    def __init__(self, fn: Function, args: tuple[Any, ...], token: bytes) -> None:
+    def __init__(
+        self, fn: Function, args: tuple[Any, ...], token: str, on_start: Callback | None, afar: Callback | None = None
+    ) -> None:
+        """`afar` takes the place of `on_start` in another process."""
         super().__init__()
-        self._fn, self._args = fn, args
+        self._fn, self._args, self._on_start, self._afar = fn, args, on_start, afar
         # Dask runs calls that pickle alike only once, which would defeat retries and side effects.
         self._token = token
         self._context = contextvars.copy_context()
         self.__name__ = name_of(fn)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ExecutorCall, (self._fn, self._args, self._token)
+        if self._on_start and not self._afar:
+            self._on_start()  # This is the last that will be heard of it.
+        # A scheduler on the way may pickle it again.
+        return _ExecutorCall, (self._fn, self._args, self._token, self._afar, self._afar)
 
     def __call__(self) -> Any:
+        if self._on_start:
+            self._on_start()
+        try:
+            return self._run()
+        except BaseException as error:
+            if error:
+                raise
+            raise _Falsy(error) from error
+
+    def _run(self) -> Any:
         result = self._context.run(self._fn, *self._args)
         if not inspect.isawaitable(result):
             return result
@@ -201,17 +245,27 @@ class ExecutorHost(Host):
 
     def __init__(self, executor: Executor) -> None:
         super().__init__()
-        self._executor = executor
+        self._executor, self._starts = executor, starts_of(executor)
 
-    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold) -> Any:
-        call = _ExecutorCall(fn, args, os.urandom(16))
+    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold, on_start: Callback | None) -> Any:
+        token = os.urandom(16).hex()
         try:
+            afar = None if on_start is None else self._starts.expect(token, on_start)
+            call = _ExecutorCall(fn, args, token, on_start, afar)
             job = self._executor.submit(call)
         except Exception as error:
+            self._starts.forget(token)
             raise PoolError(f"the executor did not accept {name_of(fn)}: {error}") from error
 
         def interrupt() -> None:
             job.cancel()
             call.interrupt()
 
-        return await self._join(fn, job, interrupt, hold)
+        try:
+            return await self._join(fn, job, interrupt, hold)
+        finally:
+            self._starts.forget(token)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        self._starts.close()

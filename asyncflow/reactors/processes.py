@@ -12,6 +12,7 @@ Workers are fresh interpreters, started with `subprocess`. `ProcessPoolExecutor`
 
 import asyncio
 import contextlib
+import contextvars
 import multiprocessing
 import os
 import pickle
@@ -24,9 +25,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from asyncflow.errors import PoolError
-from asyncflow.reactors.functions import Function, name_of
+from asyncflow.reactors import worker_logs
+from asyncflow.reactors.functions import Function, name_of, unwrap_partial
 from asyncflow.reactors.hosts import Hold, Host
-from asyncflow.reactors.worker import EXIT_GRACE, IMPORTING_MAIN, Imports, Reply
+from asyncflow.reactors.starts import Callback
+from asyncflow.reactors.worker import EXIT_GRACE, IMPORTING_MAIN, Imports, News, Reply
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; from asyncflow.reactors.worker import serve; serve(int(sys.argv[1]))"
@@ -59,6 +62,8 @@ class _Worker:
         self._connection, theirs = multiprocessing.Pipe()
         self._reaping = threading.Lock()
         self._imports_sent: object = None
+        self._levels_sent: worker_logs.Levels | None = None
+        self._specs: dict[str, object] = {}
         with theirs:
             handle = theirs.fileno()
             options: dict[str, Any]
@@ -79,20 +84,45 @@ class _Worker:
         with self._reaping:
             return self._process.poll() is None
 
-    def ask(self, request: bytes) -> Reply | None:
+    def take_on(self, fn: Function) -> bool:
+        """False if the worker has the function's module as it was before a reload, which gives a module a new spec."""
+        module = getattr(unwrap_partial(fn), "__module__", "")
+        spec = getattr(sys.modules.get(module), "__spec__", None)
+        return self._specs.setdefault(module, spec) is spec
+
+    def ask(self, request: bytes, on_start: Callback | None) -> Reply | None:
         """The worker's reply, or None if it died first."""
-        known, self._imports_sent = self._imports_sent, (len(sys.modules), tuple(sys.path))
         try:
-            self._connection.send_bytes(b"" if known == self._imports_sent else pickle.dumps(_imports()))
+            self._connection.send_bytes(self._news(on_start is not None))
             self._connection.send_bytes(request)
+        except OSError:
+            return None
+        while (message := self._receive()) is not None and not isinstance(message, Reply):
+            if isinstance(message, worker_logs.Logged):
+                worker_logs.deliver(message)
+            elif on_start:
+                on_start()
+        return message
+
+    def _news(self, announce: bool) -> bytes:
+        imports, levels = (len(sys.modules), tuple(sys.path)), worker_logs.levels()
+        news = News(
+            None if imports == self._imports_sent else _imports(),
+            None if levels == self._levels_sent else levels,
+            announce,
+        )
+        self._imports_sent, self._levels_sent = imports, levels
+        return pickle.dumps(news) if any(news) else b""
+
+    def _receive(self) -> object:
+        try:
             # A child that the worker forked can hold the connection open after the worker's death.
             while not self._connection.poll(_LIVENESS_INTERVAL):
                 if not self.alive():
                     return None
-            reply: Reply = self._connection.recv()
+            return self._connection.recv()
         except (EOFError, OSError):
             return None
-        return reply
 
     def kill(self) -> None:
         # Once the process is reaped its id may be someone else's.
@@ -168,19 +198,20 @@ class ProcessHost(Host):
     def check(self, fn: Function) -> None:
         _dumps(fn, ())
 
-    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold) -> Any:
+    async def run(self, fn: Function, args: tuple[Any, ...], hold: Hold, on_start: Callback | None) -> Any:
         if IMPORTING_MAIN in os.environ:
             raise PoolError("a worker process cannot start others while it imports the main script")
         call = _Call()
-        job = self._threads.submit(self._attend, fn, _dumps(fn, args), call)
+        # The worker's log records are handled in the caller's context.
+        job = self._threads.submit(contextvars.copy_context().run, self._attend, fn, _dumps(fn, args), call, on_start)
         return _outcome(fn, await self._join(fn, job, call.interrupt, hold))
 
-    def _attend(self, fn: Function, request: bytes, call: _Call) -> Reply:
-        worker = self._take_worker()
+    def _attend(self, fn: Function, request: bytes, call: _Call, on_start: Callback | None) -> Reply:
+        worker = self._take_worker(fn)
         reply, fit = None, False
         try:
             if call.assign(worker):
-                reply = worker.ask(request)
+                reply = worker.ask(request, on_start)
         finally:
             fit = call.assign(None) and reply is not None
             if fit:
@@ -193,12 +224,16 @@ class ProcessHost(Host):
             raise PoolError(f"the worker process died while it ran {name_of(fn)}: it {how}")
         return reply
 
-    def _take_worker(self) -> _Worker:
-        with contextlib.suppress(IndexError):
-            while not (worker := self._idle.pop()).alive():
-                worker.close()
-            return worker
-        return _Worker()
+    def _take_worker(self, fn: Function) -> _Worker:
+        while True:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                (worker := _Worker()).take_on(fn)
+                return worker
+            if worker.alive() and worker.take_on(fn):
+                return worker
+            worker.close()
 
     async def aclose(self) -> None:
         await super().aclose()

@@ -1,7 +1,8 @@
 """The inside of a worker process: it runs one call at a time for `processes.py`.
 
 Invariants:
-- A request is two messages: the parent's `Imports` (empty if unchanged) and a pickled `(fn, args)`.
+- A request is two messages: pickled `News` (empty if there is none) and a pickled `(fn, args)`.
+- Before its reply, a call may send `STARTED` and log records. Nothing is sent between calls.
 - Every request gets one `Reply` unless the process dies. A reply is plain data around an inner pickle, so
   the parent can say what happened even if it cannot load that pickle.
 - The process ends when the parent's end of the connection closes, even in the middle of a call.
@@ -23,16 +24,20 @@ import threading
 import time
 import traceback
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from asyncflow.errors import PoolError
 from asyncflow.reactors.functions import apply, new_loop
+from asyncflow.reactors.worker_logs import Forwarder, Levels
 
 IMPORTING_MAIN = "ASYNCFLOW_IMPORTING_MAIN"
 """Set in the environment while a worker imports the parent's script, which must not start workers too."""
 
 EXIT_GRACE = 1.0
 """Seconds that a worker has to exit by itself once its parent has hung up."""
+
+STARTED = "started"
 
 _PR_SET_PDEATHSIG = 1
 
@@ -46,6 +51,15 @@ class Imports(NamedTuple):
     """Where `__main__` is, as `multiprocessing.spawn.prepare` takes it."""
     files: dict[str, str | None]
     """The file of each module that the parent has loaded."""
+
+
+class News(NamedTuple):
+    """What is None is as it was for the last call."""
+
+    imports: Imports | None
+    levels: Levels | None
+    announce: bool
+    """Whether to send `STARTED`."""
 
 
 class Reply(NamedTuple):
@@ -123,11 +137,14 @@ def _failed(error: BaseException) -> Reply:
     return Reply(pickle.dumps(PoolError(f"{summary} (this exception cannot be pickled)")), summary, text)
 
 
-def _call(request: bytes, runner: asyncio.Runner) -> bytes:
+def _call(request: bytes, runner: asyncio.Runner, logs: Forwarder, on_start: Callable[[], None] | None) -> bytes:
     try:
-        fn, args = pickle.loads(request)
+        with logs.importing():
+            fn, args = pickle.loads(request)
     except Exception as error:
         raise PoolError(f"a worker process cannot load the function or its arguments: {error}") from error
+    if on_start:
+        on_start()
     try:
         result = fn(*args)
         if inspect.isawaitable(result):
@@ -174,18 +191,28 @@ def serve(handle: int) -> None:
     threading.Thread(target=_listen, args=(parent, requests), daemon=True).start()
     finder = _ParentModules()
     sys.meta_path.append(finder)
+    logs = Forwarder(parent.send)
+
+    def announce_start() -> None:
+        logs.shut()
+        parent.send(STARTED)
+        logs.open()
 
     with asyncio.Runner(loop_factory=new_loop) as runner:
         for news, request in iter(requests.get, None):
-            if news:
-                imports = cast(Imports, pickle.loads(news))
+            imports, levels, announce = cast(News, pickle.loads(news)) if news else (None, None, False)
+            if imports:
                 if not finder.files:
                     _stand_in_for_main(imports.main)
                 sys.path[:], sys.argv[:], finder.files = imports.path, imports.argv, imports.files
+            if levels:
+                logs.adopt(levels)
+            logs.open()
             try:
-                reply = Reply(_call(request, runner))
+                reply = Reply(_call(request, runner, logs, announce_start if announce else None))
             except Exception as error:
                 reply = _failed(error)
+            logs.shut()
             # The next call may end in a kill, which would lose what this one printed.
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 sys.stdout.flush()

@@ -53,8 +53,13 @@ class OffLoop:
 async def call_in(slot: Slot, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
     signature = attempt.signature
     fn = signature.fn if signature.pool is None else Portable(signature.task, attempt)
+    on_start = None
+    if attempt.time_limit is not None:
+        # An executor's queue and a worker's start-up are not the task's time.
+        attempt.time_limit.halt()
+        on_start = attempt.time_limit.go
     try:
-        return await slot.call(functools.partial(fn, **kwargs) if kwargs else fn, *args)
+        return await slot.call(functools.partial(fn, **kwargs) if kwargs else fn, *args, on_start=on_start)
     except asyncio.CancelledError:
         # A thread cannot be stopped. The next try at this work waits for it, and so does a cancel's clean-up.
         if not slot.settled.done() and not attempt.run.fenced and attempt.node.cancelled:
@@ -87,7 +92,8 @@ class Portable:
 
     def __init__(self, task: Task[..., Any], attempt: Attempt) -> None:
         self._task, self._attempt = task, attempt
-        self.__name__ = task.name
+        self.__name__ = self.__qualname__ = task.name
+        self.__module__ = task.__module__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._task.fn(*args, **kwargs)
@@ -95,11 +101,8 @@ class Portable:
     def __reduce__(self) -> tuple[Any, ...]:
         fn, attempt = self._task.fn, self._attempt
         module, name = fn.__module__, getattr(fn, "__qualname__", "")
-        found: object = functools.reduce(
-            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
-        )
         afar = Afar(attempt.run_id, attempt.state, attempt.attempt, attempt.idempotency_key)
-        if found is not self._task:
+        if _look_up(sys.modules.get(module), name) is not self._task:
             if "<locals>" in name:
                 raise PoolError(
                     f"{self._task.describe()} cannot be sent to a process; define it at the top level of a module"
@@ -108,8 +111,16 @@ class Portable:
         return _arrive, (module, name, afar)
 
 
+def _look_up(module: object, name: str) -> Any:
+    """The task under a qualified name, beneath any decorators that are above it."""
+    found: Any = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    return inspect.unwrap(found, stop=lambda each: isinstance(each, Task))
+
+
 def _arrive(module: str, name: str, afar: Afar) -> _Arrived:
-    task: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    task = _look_up(importlib.import_module(module), name)
+    if not isinstance(task, Task):
+        raise PoolError(f"the module {module!r} has no task {name!r} when another process imports it")
     return _Arrived(task.fn, afar)
 
 

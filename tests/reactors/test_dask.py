@@ -6,7 +6,7 @@ import pytest
 
 # A cluster starts threads, loops and a tracker process that it never ends, so it gets a process to itself.
 SCRIPT = """
-import asyncio, os, uuid
+import asyncio, os, time, uuid
 from distributed import Client, LocalCluster
 from asyncflow.reactors import LazyReactor, ReactorPool
 
@@ -27,6 +27,11 @@ async def main(client):
                 print("timed out")
         slot = await pool.slot()
         print(await slot.call(square, 7))
+        begun = []
+        def note():
+            begun.append(time.time())
+        await asyncio.gather(*[slot.call(time.sleep, 0.5, on_start=note) for _ in range(3)])
+        assert len(begun) == 3 and begun[2] - begun[0] > 0.25, "the third was queued behind two threads"
         slot.release()
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
 """Tasks that run in reactor pools."""
 
 import asyncio
+import functools
+import importlib
+import logging
+import multiprocessing
 import os
+import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -125,3 +130,116 @@ async def test_what_cannot_work_is_refused_at_once(start):
             await (await start(m, pools={"cpu": pool})).run(m)
     with pytest.raises(PoolError, match="closed"):
         Runtime(m, store="memory://", pools={"cpu": pool})
+
+
+queued = Machine("queued")
+
+
+@queued.task(pool="pool", timeout=0.6)
+def doze(seconds: float) -> float:
+    time.sleep(seconds)
+    return seconds
+
+
+@queued.state
+async def doze_each(naps: list[float]) -> list[float | str]:
+    return [getattr(each, "type", each) for each in await fork(doze, naps, return_exceptions=True)]
+
+
+@pytest.mark.asyncio(loop_factories=["asyncio"])
+@pytest.mark.parametrize(
+    "kind",
+    [ThreadPoolExecutor, functools.partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))],
+    ids=["threads", "processes"],
+)
+async def test_a_timeout_counts_the_work_and_not_an_executors_queue(start, kind):
+    with kind(1) as executor:
+        async with ReactorPool.bounded([SimpleReactor(on=executor)]) as pool:
+            results = await (await start(queued, pools={"pool": pool})).run(queued, [0.2, 1.0, 0.2, 0.2])
+    assert results == [0.2, "TimeoutError", 0.2, 0.2]
+
+
+HEAVY = """
+import functools, logging, os, time
+from asyncflow import Machine
+
+if os.getpid() != {parent}:
+    time.sleep({import_seconds})
+machine, log = Machine("heavy"), logging.getLogger("heavy")
+log.addHandler(logging.FileHandler(__file__ + ".log"))
+
+def unchanged(task):
+    return functools.wraps(task)(lambda: task())
+
+@unchanged
+@machine.task(pool="pool", timeout=1)
+def work() -> int:
+    log.debug("too fine")
+    log.info("weighed %d kg", 7, extra=dict(scales=("a", 2)))
+    try:
+        raise KeyError("lid")
+    except KeyError:
+        log.exception("dropped")
+    return {answer}
+
+@machine.state
+async def begin() -> int:
+    return await work()
+"""
+
+
+@pytest.fixture
+def heavy(tmp_path, monkeypatch):
+    """Writes and imports a module, or reloads it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    log = logging.getLogger("heavy")
+
+    def load(answer=1, import_seconds=0):
+        text = HEAVY.format(parent=os.getpid(), answer=answer, import_seconds=import_seconds)
+        (tmp_path / "heavy.py").write_text(text)
+        module = sys.modules.get("heavy")
+        return (importlib.reload(module) if module else importlib.import_module("heavy")).machine
+
+    yield load
+    del sys.modules["heavy"]
+    while log.handlers:
+        log.handlers.pop().close()
+
+
+@pytest.mark.asyncio(loop_factories=["asyncio"])
+async def test_a_timeout_leaves_out_a_workers_imports(heavy):
+    machine = heavy(import_seconds=1.2)
+    async with (
+        ReactorPool.bounded([SimpleReactor(1, "process")]) as pool,
+        Runtime(machine, store="memory://", pools={"pool": pool}) as runtime,
+    ):
+        assert await runtime.run(machine) == 1
+
+
+@pytest.mark.asyncio(loop_factories=["asyncio"])
+async def test_a_workers_records_reach_the_parents_handlers_once_at_its_levels(heavy, caplog, tmp_path):
+    machine = heavy()
+    async with (
+        ReactorPool.bounded([SimpleReactor(1, "process")]) as pool,
+        Runtime(machine, store="memory://", pools={"pool": pool}) as runtime,
+    ):
+        await runtime.run(machine, id="quiet")
+        caplog.set_level(logging.INFO, "heavy")
+        await runtime.run(machine, id="loud")
+    records = [record for record in caplog.records if record.name == "heavy"]
+    assert [(record.run_id, record.state, record.getMessage()) for record in records] == [
+        ("quiet", "begin/work#0", "dropped"),
+        ("loud", "begin/work#0", "weighed 7 kg"),
+        ("loud", "begin/work#0", "dropped"),
+    ]
+    assert records[1].scales == ("a", 2) and records[1].process != os.getpid()
+    written = (tmp_path / "heavy.py.log").read_text()
+    assert (written.count("weighed"), written.count("KeyError: 'lid'")) == (1, 2)
+
+
+@pytest.mark.asyncio(loop_factories=["asyncio"])
+async def test_a_worker_never_runs_a_module_as_it_was_before_a_reload(heavy):
+    async with ReactorPool.bounded([SimpleReactor(1, "process")]) as pool:
+        for answer in (1, 1000):
+            async with Runtime(machine := heavy(answer), store="memory://", pools={"pool": pool}) as runtime:
+                assert await runtime.run(machine) == answer
