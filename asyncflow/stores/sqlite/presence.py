@@ -3,8 +3,9 @@
 Each worker holds an exclusive lock on an empty file beside the database, and touches it to renew its
 lease. The system drops the lock when the process dies, so its runs are free at once. A worker that
 keeps the lock but stops touching the file is frozen, and loses its runs when its lease is up.
-Neither test needs the database's write lock or the wall clock. The lock is SQLite's own, which is
-portable, works between two runtimes in one process, and is not inherited by a forked child.
+Neither test needs the database's write lock or the wall clock. The lock is one that a task cannot drop
+by reading the file, or SQLite's own where the system has no such lock. Each kind excludes the other,
+works between two runtimes in one process, and is not kept by a forked child.
 """
 
 import contextlib
@@ -15,11 +16,24 @@ import sqlite3
 import time
 from pathlib import Path
 
+from asyncflow.stores.sqlite import locks
 from asyncflow.stores.sqlite.thread import is_busy
 
 
-def _lock(file: Path, mode: str) -> sqlite3.Connection | None:
+def _lock(file: Path, create: bool) -> locks.LockFile | sqlite3.Connection | None:
     """None if another holds the lock."""
+    if not locks.available():
+        return _lock_by_sqlite(file, create)
+    with contextlib.ExitStack() as unless_held:
+        held = unless_held.enter_context(contextlib.closing(locks.LockFile(file, create)))
+        if not held.lock(locks.request(locks.EXCLUSIVE)):
+            return None
+        unless_held.pop_all()
+        return held
+
+
+def _lock_by_sqlite(file: Path, create: bool) -> sqlite3.Connection | None:
+    mode = "rwc" if create else "rw"
     db = sqlite3.connect(f"{file.as_uri()}?mode={mode}", uri=True, timeout=0, check_same_thread=False)
     try:
         db.execute("pragma journal_mode = off")
@@ -45,10 +59,10 @@ class Presence:
     def _file(self, worker: str) -> Path:
         return Path(self._prefix + worker)
 
-    def _announce(self) -> sqlite3.Connection:
+    def _announce(self) -> locks.LockFile | sqlite3.Connection:
         while True:
             # Between creating the file and locking it, a sibling may take it for a dead worker's.
-            held = _lock(self._file(self.worker), "rwc")
+            held = _lock(self._file(self.worker), create=True)
             if held is not None:
                 if self._file(self.worker).exists():
                     return held
@@ -69,10 +83,10 @@ class Presence:
         file = self._file(worker)
         try:
             touched = file.stat().st_mtime_ns
-            lock = _lock(file, "rw")
+            lock = _lock(file, create=False)
         except FileNotFoundError:
             return True
-        except sqlite3.Error:
+        except (sqlite3.Error, OSError):
             lock = None  # another user's file, which leaves the lease to decide
         if lock is not None:
             with contextlib.suppress(OSError):

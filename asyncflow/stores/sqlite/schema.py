@@ -4,6 +4,7 @@ import sqlite3
 from pathlib import Path
 
 from asyncflow.errors import StoreError
+from asyncflow.stores.sqlite.connection import Connection, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
 
@@ -58,14 +59,14 @@ BUSY_SECONDS = 0.1
 """How long SQLite itself waits for a lock. Its thread then looks up to see if the store is closing."""
 
 
-def connect(path: Path) -> sqlite3.Connection:
+def connect(path: Path) -> Connection:
     if sqlite3.sqlite_version_info < (3, 35):
         raise StoreError(f"asyncflow needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}")
     if path.is_dir():
         raise StoreError(f"{path} is a folder; name a file for the store")
     if not path.parent.is_dir():
         raise StoreError(f"cannot open {path}: there is no folder {path.parent}")
-    return sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, cached_statements=512)
+    return connection_class(path)(path, timeout=BUSY_SECONDS, isolation_level=None, cached_statements=512)
 
 
 def _format(db: sqlite3.Connection, path: Path) -> int:

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.sqlite import schema
+from asyncflow.stores.sqlite.connection import Connection
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class ConnectionThread:
         self._path = path
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._db: sqlite3.Connection | None = None
+        self._db: Connection | None = None
         self._closing = False
         self._ended = self._loop.create_future()
         # A daemon, so that a disk which never answers cannot keep the process from exiting.
@@ -83,11 +84,8 @@ class ConnectionThread:
         db = self._db = self._db or schema.connect(self._path)
         while True:
             try:
-                return job(db, *args)
+                return db.perform(job, args)
             except sqlite3.Error as error:
                 if self._closing or not is_busy(error):
                     raise
-            finally:
-                if db.in_transaction:
-                    db.rollback()
             time.sleep(0.002)
