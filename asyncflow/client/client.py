@@ -1,6 +1,7 @@
 """`Client`: everything that can be done to runs from outside them."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Any, Self, TypeVar, get_args
@@ -51,6 +52,10 @@ class Client:
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        """The one that it belongs to while it is open, or while any callers are `_opening` it."""
+        self._opening = 0
+        self._claiming = threading.Lock()
 
     async def __aenter__(self) -> Self:
         self._closed = False
@@ -61,6 +66,8 @@ class Client:
         await self.aclose()
 
     async def aclose(self) -> None:
+        if self._connection is not None and not self._connection.loop.is_closed():
+            self._check_loop(self._connection.loop)
         connection, self._connection, self._closed = self._connection, None, True
         if connection is not None:
             await connection.close(CLOSING_SECONDS)
@@ -68,14 +75,35 @@ class Client:
     async def _connect(self) -> Connection:
         if self._closed:
             raise UsageError("this client is closed")
-        if self._connection is not None and self._connection.loop is not asyncio.get_running_loop():
-            raise UsageError("this client is open on another event loop; give each loop its own, in `async with`")
-        async with self._connecting:
-            if self._connection is None:
-                connection = Connection(self._store, self._catalogue.codec, self._clock, self._telemetry)
-                await connection.open()
-                self._connection = connection
-            return self._connection
+        with self._claiming:
+            if self._connection is None and not self._opening:
+                self._loop, self._connecting = asyncio.get_running_loop(), asyncio.Lock()
+            self._check_loop(self._loop)
+            if self._connection is not None:
+                return self._connection
+            self._opening += 1
+        try:
+            async with self._connecting:
+                if self._connection is None:
+                    connection = Connection(self._store, self._catalogue.codec, self._clock, self._telemetry)
+                    await connection.open()
+                    self._connection = connection
+                return self._connection
+        finally:
+            self._opening -= 1
+
+    async def _reach(self) -> Connection:
+        """A client's connection or a runtime's, for a caller on its loop."""
+        connection = await self._connect()
+        self._check_loop(connection.loop)
+        return connection
+
+    def _check_loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if loop is not asyncio.get_running_loop():
+            raise UsageError(
+                f"this {type(self).__name__.lower()} is open on another event loop; give each loop or thread its own "
+                "Client, in `async with`, or hand the call to that loop with asyncio.run_coroutine_threadsafe()"
+            )
 
     async def start(
         self,
@@ -94,10 +122,10 @@ class Client:
         nonce = fresh_id()
         id = nonce if id is None else check_name(id, "a run's id")
         at = None if delay is None else moment(delay, self._clock.time(), "delay")
-        ours = await self._connect()
+        ours = await self._reach()
         within = None if connection is None else ours.store.within(connection)
         await ours.start(id, Started(name, data, plan is not None, nonce, at), plan, within)
-        return Run(self._connect, id, plan, ours.codec)
+        return Run(self._reach, id, plan, ours.codec)
 
     async def run(self, machine: Machine[In, Out] | str, input: In | None = None, id: str | None = None) -> Out:
         """Start a run and wait for its result."""
@@ -105,12 +133,12 @@ class Client:
 
     async def get(self, id: str, machine: Machine[Any, Out] | None = None) -> Run[Out]:
         """The run with that id. `machine` gives its result a type, where this client has not met it yet."""
-        connection = await self._connect()
+        connection = await self._reach()
         row = await connection.row(check_name(id, "a run's id"))
         if machine is not None and machine.name != row.machine:
             raise UsageError(f"run {id!r} belongs to machine {row.machine!r}, not {machine.name!r}")
         plan = self._catalogue.plan(machine) if machine else self._catalogue.by_name.get(row.machine)
-        return Run(self._connect, id, plan, connection.codec)
+        return Run(self._reach, id, plan, connection.codec)
 
     async def runs(
         self, machine: Machine[Any, Any] | str | None = None, status: Status | None = None
@@ -121,7 +149,7 @@ class Client:
         name = machine.name if isinstance(machine, Machine) else machine and check_name(machine, "a machine's name")
         before = None
         while True:
-            rows = await (await self._connect()).store.scan(name, status, before, _PAGE)
+            rows = await (await self._reach()).store.scan(name, status, before, _PAGE)
             for row in rows:
                 yield RunInfo.of(row)
             if len(rows) < _PAGE:
