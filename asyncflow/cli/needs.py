@@ -52,7 +52,7 @@ def _leads_to(value: Any) -> Iterable[object]:
         return [*value.tasks.values()]
     if issubclass(kind, Task):
         return value.machine, value.fn
-    if kind is functools.partial:
+    if issubclass(kind, functools.partial):
         return value.func, value.args, value.keywords
     if kind in (MethodType, staticmethod, classmethod):
         return [value.__func__]

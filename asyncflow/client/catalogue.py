@@ -1,5 +1,6 @@
-"""The machines that a client or a runtime has met, each checked once."""
+"""The machines that a client or a runtime has met, each checked once for each time that it is defined."""
 
+import contextlib
 from typing import Any
 
 from asyncflow.codec import Codec
@@ -9,6 +10,16 @@ from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Overrides, Plan
 
 
+class _LivePlan(Plan):
+    def become(self, other: Plan) -> None:
+        """Take on a new definition, for the runs and queues that hold this plan too."""
+        self.__dict__ = other.__dict__
+
+
+def _task_lists(machine: Machine[Any, Any]) -> set[str]:
+    return {task.task_list for task in machine.tasks.values() if task.task_list}
+
+
 class Catalogue:
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -16,14 +27,39 @@ class Catalogue:
         self.hosted_only = False
         self.overrides: Overrides = {}
         self.by_name: dict[str, Plan] = {}
-        self._plans: dict[Machine[Any, Any], Plan] = {}
+        self._plans: dict[Machine[Any, Any], _LivePlan] = {}
+        self._outdated: set[Machine[Any, Any]] = set()
+        self._task_lists: set[str] = set()
+        """Those that the hosted machines had when they were first planned, and that a runtime has queues for."""
 
     def plan(self, machine: Machine[Any, Any]) -> Plan:
         if machine not in self._plans:
-            plan = self._plans[machine] = Plan(machine, self.codec, self.hosted, self.overrides)
+            plan = self._plans[machine] = _LivePlan(machine, self.codec, self.hosted, self.overrides)
+            machine.watch(self)
+            if self.hosted.get(machine.name) is machine:
+                self._task_lists |= _task_lists(machine)
             if self.hosted.get(machine.name, machine) is machine:
                 self.by_name[machine.name] = plan
+        elif machine in self._outdated:
+            self._renew(machine)
         return self._plans[machine]
+
+    def redefined(self, machine: Machine[Any, Any]) -> None:
+        """Any plan may use the machine's tasks. One that is unsound for now is tried again at its next use."""
+        self._outdated.update(self._plans)
+        for each in self._plans:
+            with contextlib.suppress(DefinitionError, UsageError):
+                self._renew(each)
+
+    def _renew(self, machine: Machine[Any, Any]) -> None:
+        if self.hosted.get(machine.name) is machine:
+            wanted = {name for each in self.hosted.values() for name in _task_lists(each)}
+            if unknown := wanted - self._task_lists:
+                raise UsageError(
+                    f"a task was given the task list {min(unknown)!r} after this runtime was made; make a new Runtime"
+                )
+        self._plans[machine].become(Plan(machine, self.codec, self.hosted, self.overrides))
+        self._outdated.discard(machine)
 
     def prepare(self, machine: Machine[Any, Any] | str, input: object) -> tuple[str, bytes, Plan | None]:
         """A machine's name, its input as stored, and its plan if it is known here."""
@@ -31,11 +67,17 @@ class Catalogue:
         if self.hosted_only and name not in self.hosted:
             raise UsageError(f"no other runtime can reach this store, and this one does not host {name!r}")
         if isinstance(machine, Machine):
+            if self.hosted.get(name, machine) is not machine:
+                raise UsageError(
+                    f"this runtime hosts another definition of machine {name!r}, and would run that one's code; "
+                    "make a new Runtime with the new machine, or start the hosted one by its name"
+                )
             plan = self.plan(machine)
             if not plan.declared.states:
                 raise DefinitionError(f"machine {machine.name!r} has no states; declare one with @machine.state")
             return machine.name, plan.encode_input(input), plan
         known = self.by_name.get(check_name(machine, "a machine's name"))
+        known = known and self.plan(known.machine)
         try:
             if known is not None and input is None:
                 return machine, known.encode_input(None), known

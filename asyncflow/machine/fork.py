@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from asyncflow.checks import at_least_one
 from asyncflow.machine.context import context
+from asyncflow.machine.partials import Target, for_branches
 from asyncflow.machine.task import Task
 
 R = TypeVar("R")
@@ -46,7 +47,7 @@ class Fork(Generic[R]):
 
 @overload
 def fork(
-    task: Task[..., R],
+    task: Target[R],
     items: Iterable[Any] | AsyncIterable[Any],
     *shared: Any,
     limit: int | None = None,
@@ -57,7 +58,7 @@ def fork(
 ) -> Fork[R]: ...
 @overload
 def fork(
-    task: Task[..., R],
+    task: Target[R],
     items: Iterable[Any] | AsyncIterable[Any],
     *shared: Any,
     limit: int | None = None,
@@ -67,7 +68,7 @@ def fork(
     key: str | None = None,
 ) -> Fork[R | Exception]: ...
 def fork(
-    task: Task[..., Any],
+    task: Target[Any],
     items: Iterable[Any] | AsyncIterable[Any],
     *shared: Any,
     limit: int | None = None,
@@ -81,4 +82,5 @@ def fork(
     `limit` bounds the branches in progress. `quorum=n` gives the first n successes and cancels the
     rest. `identity` drops any item, first or added, whose `identity(item)` the join has seen.
     """
+    task, shared = for_branches(task, shared, "fork")
     return Fork(task, items, shared, limit, return_exceptions, quorum, identity, key)

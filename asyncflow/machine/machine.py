@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import typing
+import weakref
 from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Protocol, Unpack, overload
 
@@ -12,6 +13,7 @@ import attrs
 from asyncflow.core.names import INPUT, check_name
 from asyncflow.errors import DefinitionError
 from asyncflow.machine.event import Event
+from asyncflow.machine.site import Site
 from asyncflow.machine.task import Need, Task, TaskOptions, as_event, as_needs
 
 if TYPE_CHECKING:
@@ -40,12 +42,15 @@ class Declaration:
     when: Callable[..., object] | None
 
 
-def _callers_locals() -> dict[str, Any]:
-    """Quoted annotations may name classes that are local to the function in which a machine is built."""
+class Watcher(Protocol):
+    def redefined(self, machine: Machine[Any, Any]) -> None: ...
+
+
+def _site_of(fn: Callable[..., Any]) -> Site:
     frame = sys._getframe(1)
     while frame.f_globals is globals() and frame.f_back:
         frame = frame.f_back
-    return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+    return Site(frame, fn)
 
 
 class Machine(Generic[In, Out]):
@@ -62,9 +67,14 @@ class Machine(Generic[In, Out]):
             raise DefinitionError(f"machine {name!r}: {error}") from None
         self.tasks: dict[str, Task[..., Any]] = {}
         self.states: dict[str, Declaration] = {}
+        self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
     def __repr__(self) -> str:
         return f"<machine {self.name!r}>"
+
+    def watch(self, watcher: Watcher) -> None:
+        """Tell `watcher`, for as long as it lives, when a state is added or a task is replaced."""
+        self._watchers.add(watcher)
 
     @property
     def type_arguments(self) -> tuple[Any, Any]:
@@ -81,11 +91,7 @@ class Machine(Generic[In, Out]):
         """Register a function that states may call, fork or add."""
         if fn is None:
             return lambda fn: self.task(fn, **options)
-        task: Task[..., Any] = Task(self, fn, options, _callers_locals())
-        if task.name in self.tasks or task.name == INPUT:
-            raise DefinitionError(f"machine {self.name!r} already has a task or state named {task.name!r}")
-        self.tasks[task.name] = task
-        return task
+        return self._register(Task(self, fn, options, _site_of(fn)), None)
 
     @overload
     def state(
@@ -128,15 +134,38 @@ class Machine(Generic[In, Out]):
         """Register a task that fires once in every run, when each event in `needs` has settled."""
         if fn is None:
             return lambda fn: self.state(fn, needs=needs, when=when, **options)
-        task = self.task(fn, **options)
+        task: Task[..., Any] = Task(self, fn, options, _site_of(fn))
         try:
+            if task.is_method:
+                raise TypeError(
+                    "a run has no instance to call a method on; "
+                    "register the method of one instance, as in `machine.state(pricer.price)`"
+                )
             needs = as_needs(needs)
             for need in needs:
                 as_event(need)
             if when is not None and (not callable(when) or isinstance(when, Task)):
                 raise TypeError(f"when must be a plain function of the state's arguments, not {when!r}")
         except (TypeError, ValueError) as error:
-            del self.tasks[task.name]
             raise DefinitionError(f"state {task.name!r} of machine {self.name!r}: {error}") from None
-        self.states[task.name] = Declaration(task, needs, when)
+        return self._register(task, Declaration(task, needs, when))
+
+    def _register(self, task: Task[..., Any], state: Declaration | None) -> Task[..., Any]:
+        earlier = self.tasks.get(task.name)
+        if task.name == INPUT or (earlier is not None and not task.site.reruns(earlier.site)):
+            raise DefinitionError(
+                f"machine {self.name!r} already has a task or state named {task.name!r}; "
+                "give this one another, with name="
+            )
+        if earlier is not None:
+            earlier.become(task)
+            task = earlier
+        self.tasks[task.name] = task
+        if state is None:
+            self.states.pop(task.name, None)
+        else:
+            self.states[task.name] = attrs.evolve(state, task=task)
+        if earlier is not None or state is not None:
+            for watcher in list(self._watchers):
+                watcher.redefined(self)
         return task

@@ -1,18 +1,26 @@
 """A task's parameters and result as stored forms, prepared once."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from asyncflow import errors
 from asyncflow.codec import Codec, Form
 from asyncflow.core.records import Args
 from asyncflow.errors import DefinitionError, EncodingError
-from asyncflow.machine.task import Task, is_async
+from asyncflow.machine.callables import POSITIONAL, is_async
+from asyncflow.machine.task import ONE_INSTANCE, Task
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_DOUBT = (
+    "; if its decorator supplies an argument, name in the wrapper's own parameters those that callers pass, "
+    "or get that value from resource()"
+)
+
+
+class UsageError(errors.UsageError, TypeError):
+    """Arguments that may fit a decorated task, though they do not fit the function beneath the decorator."""
 
 
 class Signature:
@@ -23,19 +31,18 @@ class Signature:
         self.override(task.fn)
         self.retry, self.timeout, self.task_list = task.retry, task.timeout, task.task_list
         self.gated = bool(task.limit or task.rate)
-        self._inspected = inspect.signature(task.fn)
+        self._inspected = task.parameters.signature
+        self.doubt = "" if task.parameters.is_certain else _DOUBT
+        """What to add to an error about its parameters."""
         self._forms: dict[str, Form] = {}
         self.positional: list[str] = []
         self.required = 0
         self._rest = self._extra = ""
         needs_keywords = False
-        if isinstance(task.fn, functools.partial):  # what it has bound is not for callers to pass, or for us to store
-            free = [each for each in self._inspected.parameters.values() if each.name not in task.fn.keywords]
-            self._inspected = self._inspected.replace(parameters=free)
         for parameter in self._inspected.parameters.values():
             self._forms[parameter.name] = self._form(codec, parameter.name)
             required = parameter.default is parameter.empty
-            if parameter.kind in _POSITIONAL:
+            if parameter.kind in POSITIONAL:
                 self.positional.append(parameter.name)
                 self.required += required
             elif parameter.kind is parameter.VAR_POSITIONAL:
@@ -60,8 +67,14 @@ class Signature:
         try:
             return codec.form(annotation)
         except DefinitionError as error:
+            if name == "self" and self.task.is_method:
+                raise DefinitionError(
+                    f"{self.task.describe()} is a method, so its instance is stored as an argument, but {error}; "
+                    f"if the instance holds a client or a connection, {ONE_INSTANCE}"
+                ) from None
             what = "result" if name == "return" else f"parameter {name!r}"
-            hint = "" if name == "return" else "; a client or a connection should come from resource() instead"
+            cure = self.doubt or "; a client or a connection should come from resource() instead"
+            hint = "" if name == "return" else cure
             raise DefinitionError(f"the {what} of {self.task.describe()}: {error}{hint}") from None
 
     def accepts(self, count: int) -> bool:
@@ -73,7 +86,8 @@ class Signature:
             try:
                 self._inspected.bind(*range(count), **dict.fromkeys(keywords))
             except TypeError as error:
-                raise TypeError(f"{self.name}{self._inspected}: {error}") from None
+                kind = UsageError if self.doubt else TypeError
+                raise kind(f"{self.name}{self._inspected}: {error}{self.doubt}") from None
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         return self._inspected.bind(*args, **kwargs)

@@ -7,20 +7,24 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, overload
 
 from asyncflow.checks import at_least_one
 from asyncflow.clock import Duration, seconds
 from asyncflow.core.names import check_name
 from asyncflow.errors import DefinitionError
+from asyncflow.machine import callables
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.event import Event
+from asyncflow.machine.site import Site
 from asyncflow.retry import ExceptionTypes, Retry, exception_types
 
 if TYPE_CHECKING:
     from asyncflow.machine.machine import Machine
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
+S = TypeVar("S")
 R = TypeVar("R", covariant=True)
 
 
@@ -37,22 +41,33 @@ class TaskOptions(TypedDict, total=False):
     per: Callable[..., object] | None
 
 
-def is_async(fn: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
+ONE_INSTANCE = "register the method of one instance, as in `price = machine.task(pricer.price)`"
 
 
 class Task(Generic[P, R]):
     """Inside a run, awaiting a task is a recorded step. Outside one, it just runs the function."""
 
-    def __init__(
-        self, machine: Machine[Any, Any], fn: Callable[P, Any], options: TaskOptions, scope: dict[str, Any]
-    ) -> None:
+    _is_async = True
+    """Tells a reactor that to call a task only makes a coroutine."""
+
+    def __init__(self, machine: Machine[Any, Any], fn: Callable[P, Any], options: TaskOptions, site: Site) -> None:
+        is_static = isinstance(fn, staticmethod)
+        fn = fn.__func__ if isinstance(fn, staticmethod) else fn
         functools.update_wrapper(self, fn, updated=())
         self.machine = machine
         self.fn = fn
-        self._scope = scope
+        self.site = site
+        self._owner: type | None = None
         name = options.get("name", getattr(fn, "__name__", None))
         try:
+            first = None if is_static else self._first_parameter()
+            if isinstance(fn, classmethod) or (first and first.name == "cls"):
+                raise TypeError(
+                    "a class method cannot be registered in its class, as a class cannot be stored; "
+                    "register it afterwards, as in `make = machine.task(Pricer.make)`"
+                )
+            self.is_method = first is not None and first.name == "self"
+            self._binds = self.is_method or (first is not None and first.annotation is first.empty)
             if not callable(fn) or isinstance(fn, Task):
                 raise TypeError(f"a task is made from a function, not from {fn!r}")
             if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
@@ -82,6 +97,12 @@ class Task(Generic[P, R]):
         except (TypeError, ValueError) as error:
             raise DefinitionError(f"task {name!r} of machine {machine.name!r}: {error}") from None
 
+    def _first_parameter(self) -> inspect.Parameter | None:
+        """That of a function which is being defined in a class."""
+        if not (self.site.is_in_class and callable(self.fn)):
+            return None
+        return next(iter(callables.signature_of(self.fn).parameters.values()), None)
+
     def _check_limits(self) -> None:
         if self.limit is not None:
             at_least_one(self.limit, "limit")
@@ -93,6 +114,27 @@ class Task(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<task {self.name!r} of machine {self.machine.name!r}>"
 
+    def __reduce__(self) -> str:
+        """Like a function, it is pickled as its importable name, and a copy of it is itself."""
+        return getattr(self, "__qualname__", self.name)
+
+    def become(self, other: Task[..., Any]) -> None:
+        """Take on a new definition, so that whatever refers to this task gets the new code."""
+        self.__dict__ = other.__dict__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if self._binds and name == getattr(self.fn, "__name__", None):
+            self._owner = owner
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self: Task[Concatenate[S, Q], R], instance: S, owner: type | None = None) -> Method[Q, R]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return Method(self, instance) if self._owner and isinstance(instance, self._owner) else self
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         context = CONTEXT.get()
         if context is None:
@@ -101,34 +143,89 @@ class Task(Generic[P, R]):
 
     def options(self, *, key: str) -> Callable[P, Coroutine[Any, Any, R]]:
         """The task under a key of your choice, which identifies the call within its state."""
-
-        def call(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-            context = CONTEXT.get()
-            return self._run_plainly(args, kwargs) if context is None else context.call(self, args, kwargs, key)
-
-        return call
+        return _Keyed(self, key)
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Coroutine[Any, Any, Any]:
-        if is_async(self.fn):
+        if self._is_on_loop:
             return typing.cast(Coroutine[Any, Any, Any], self.fn(*args, **kwargs))
-        return asyncio.to_thread(self.fn, *args, **kwargs)
+        return _on_a_thread(functools.partial(self.fn, *args, **kwargs))
+
+    @functools.cached_property
+    def _is_on_loop(self) -> bool:
+        return callables.is_async(self.fn)
+
+    @functools.cached_property
+    def parameters(self) -> callables.Parameters:
+        return callables.parameters_of(self.fn)
 
     @functools.cached_property
     def hints(self) -> dict[str, Any]:
         """The function's annotations, resolved late so that they may name classes defined after it."""
-        target: Any = self.fn
-        while isinstance(target, functools.partial):
-            target = target.func
-        if not inspect.isroutine(target):
-            target = type(target).__call__
+        scope = {**self.site.names, self._owner.__name__: self._owner} if self._owner else self.site.names
         try:
-            return typing.get_type_hints(target, localns=self._scope or None, include_extras=True)
+            hints = callables.hints_of(self.fn, self.parameters.signature.parameters, scope)
         except Exception as error:
             raise DefinitionError(f"{self.describe()} has an annotation that cannot be resolved: {error}") from None
+        if self.is_method and hints.get("self", Self) is Self:
+            if self._owner is None:
+                raise DefinitionError(
+                    f"{self.describe()} is a method, but its class does not hold it; "
+                    f"put other decorators beneath the machine's, or {ONE_INSTANCE}"
+                )
+            hints["self"] = self._owner
+        return hints
 
     def describe(self) -> str:
         kind = "state" if self.name in self.machine.states else "task"
         return f"{kind} {self.name!r} of machine {self.machine.name!r}"
+
+
+class _Keyed:
+    _is_async = True
+
+    def __init__(self, task: Task[..., Any], key: str) -> None:
+        self._task, self._key = task, key
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        context, task = CONTEXT.get(), self._task
+        return task._run_plainly(args, kwargs) if context is None else context.call(task, args, kwargs, self._key)
+
+
+class Method(functools.partial[Coroutine[Any, Any, R]], Generic[P, R]):
+    """A task that was defined in a class, with an instance as its first argument."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
+
+    def options(self, *, key: str) -> Callable[P, Coroutine[Any, Any, R]]:
+        return functools.partial(typing.cast(Task[..., R], self.func).options(key=key), *self.args)
+
+
+async def _on_a_thread(call: Callable[[], Any]) -> Any:
+    errors: list[BaseException] = []
+
+    # A future cannot carry every exception: it hangs on StopIteration, and turns others into a cancel.
+    def guarded() -> Any:
+        try:
+            return call()
+        except BaseException as error:
+            errors.append(error)
+
+    result = await asyncio.to_thread(guarded)
+    if errors:
+        raise errors.pop()
+    return await result if inspect.isawaitable(result) else result
+
+
+def refuse_wrapper(given: Any, where: str) -> None:
+    """Raise if `given` is a task beneath a decorator, where only the task itself will do."""
+    task = inspect.unwrap(given, stop=lambda each: isinstance(each, Task))
+    if isinstance(task, Task) and task is not given:
+        raise DefinitionError(
+            f"{where} was given a wrapper of {task.describe()}, which would never run; "
+            "put that decorator beneath the machine's"
+        )
 
 
 Need = Task[..., Any] | Event[Any] | str
@@ -137,10 +234,12 @@ Need = Task[..., Any] | Event[Any] | str
 def as_event(need: Need) -> Event[Any]:
     if isinstance(need, Event):
         return need
+    if not isinstance(need, Task | str):
+        refuse_wrapper(need, "`needs`")
     return Event(need.name if isinstance(need, Task) else need)
 
 
 def as_needs(needs: Need | Iterable[Need]) -> tuple[Need, ...]:
     if isinstance(needs, set | frozenset):
         raise TypeError("needs must be in order, as their values arrive in that order; a set has none")
-    return (needs,) if isinstance(needs, Task | Event | str) else tuple(needs)
+    return (needs,) if isinstance(needs, Event | str) or callable(needs) else tuple(needs)

@@ -8,6 +8,7 @@ from typing import Any
 from asyncflow.codec import Codec
 from asyncflow.core.names import INPUT
 from asyncflow.errors import DefinitionError
+from asyncflow.machine.callables import signature_of
 from asyncflow.machine.machine import Declaration, Machine
 from asyncflow.machine.signature import Signature
 from asyncflow.machine.task import Task, as_event
@@ -21,6 +22,10 @@ def spelled(annotation: Any) -> str:
 
 def needs_of(state: Declaration, signature: Signature) -> tuple[str, ...]:
     machine = state.task.machine
+    if callable(decorated := state.task.site.decorated()) and not isinstance(decorated, Task):
+        raise DefinitionError(
+            f"{state.task.describe()} has a decorator above the machine's, which would never run; put it beneath"
+        )
     for need in state.needs:
         if isinstance(need, Task) and (need.machine is not machine or need.name not in machine.states):
             raise DefinitionError(
@@ -31,12 +36,12 @@ def needs_of(state: Declaration, signature: Signature) -> tuple[str, ...]:
         needs = (INPUT,)
     if not signature.accepts(len(needs)):
         raise DefinitionError(
-            f"{state.task.describe()} takes {inspect.signature(state.task.fn)}, "
-            f"which does not fit the {len(needs)} value(s) that it is given: {list(needs)}"
+            f"{state.task.describe()} takes {state.task.parameters.signature}, "
+            f"which does not fit the {len(needs)} value(s) that it is given: {list(needs)}{signature.doubt}"
         )
     if state.when is not None:
         try:
-            inspect.signature(state.when).bind(*needs)
+            signature_of(state.when).bind(*needs)
         except TypeError as error:
             raise DefinitionError(f"the `when` of {state.task.describe()} must take its arguments: {error}") from None
         except ValueError:

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ProcessPoolExecutor, ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -243,3 +243,72 @@ async def test_a_worker_never_runs_a_module_as_it_was_before_a_reload(heavy):
         for answer in (1, 1000):
             async with Runtime(machine := heavy(answer), store="memory://", pools={"pool": pool}) as runtime:
                 assert await runtime.run(machine) == answer
+
+
+async def test_a_stream_in_a_state_can_call_tasks_under_keys_and_is_told_so(start):
+    m = Machine("m")
+
+    @m.task
+    async def double(n: int) -> int:
+        return 2 * n
+
+    @m.state
+    async def stream(on: str) -> list[int]:
+        async with LazyReactor(2, on.removesuffix(" with keys")) as reactor:
+            if on.endswith("with keys"):
+                return await reactor.of([1, 2]).then(lambda n: double.options(key=str(n))(n), inline=True)
+            return await reactor.of([1, 2]).then(double)
+
+    runtime = await start(m)
+    assert await runtime.run(m, "loop with keys") == [2, 4]
+    for on, reason in (("loop", "key"), ("thread", "off the runtime's loop")):
+        with pytest.raises(RunFailed) as caught:
+            await runtime.run(m, on)
+        assert caught.value.failure.type == "UsageError" and reason in caught.value.failure.message
+
+
+async def test_outside_a_run_a_task_is_a_function_that_any_reactor_runs():
+    for on in ("loop", "thread", "process"):
+        async with LazyReactor(1, on) as reactor:
+            assert await reactor.of([0.0]).then(doze) == [0.0]
+
+
+class NoProblems(Exception):
+    def __bool__(self):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("kind", "inside", "outside"),
+    [
+        (NoProblems, "NoProblems", NoProblems),
+        (StopIteration, "RuntimeError", RuntimeError),
+        (CancelledError, "CancelledError", CancelledError),
+        (KeyboardInterrupt, "PoolError", KeyboardInterrupt),
+        (SystemExit, "PoolError", SystemExit),
+    ],
+)
+async def test_whatever_a_plain_task_raises_fails_it(start, kind, inside, outside):
+    m = Machine("m")
+
+    @m.state
+    def throw() -> None:
+        raise kind
+
+    with pytest.raises(RunFailed) as caught:
+        await (await start(m)).run(m)
+    assert caught.value.failure.type == inside
+    with pytest.raises(outside):
+        await throw()
+
+
+async def test_a_task_is_retried_for_the_members_of_a_group(start):
+    m = Machine("m")
+
+    @m.state(retry=Retry(attempts=5, delay=0, on=OSError))
+    async def fetch() -> None:
+        others = [KeyError()] if current().attempt == 3 else []
+        raise ExceptionGroup(f"attempt {current().attempt}", [ExceptionGroup("inner", [OSError()]), *others])
+
+    with pytest.raises(RunFailed, match="attempt 3"):
+        await (await start(m)).run(m)

@@ -1,7 +1,9 @@
 """Read by mypy and never run. A call that must not type-check has a `type: ignore`, which is an error if unused."""
 
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, assert_type
 
 from asyncflow import (
@@ -50,6 +52,28 @@ async def finish(data: bytes, approved: bool, other: str, number: int) -> str:
     return other
 
 
+@dataclass
+class Speller:
+    upper: bool
+
+    @machine.task
+    async def spell(self, number: int) -> str:
+        return str(number)
+
+    @staticmethod
+    @machine.task
+    async def count(text: str) -> int:
+        return len(text)
+
+
+async def methods(speller: Speller) -> None:
+    assert_type(await speller.spell(1), str)
+    assert_type(await speller.spell.options(key="k")(1), str)
+    assert_type(await Speller.spell(speller, 1), str)
+    assert_type(await Speller.count("a"), int)
+    await speller.spell("1")  # type: ignore[arg-type]
+
+
 async def tasks() -> None:
     assert_type(await spell(1, upper=True), str)
     assert_type(await spell.options(key="k")(1), str)
@@ -83,6 +107,7 @@ async def forks() -> None:
     assert_type(await fork(measure, ["a"], return_exceptions=True), list[int | Exception])
     async for each in fork(spell, range(3)):
         assert_type(each, str)
+    assert_type(await fork(partial(measure), ["a"]), list[int])
     fork(len, ["a"])  # type: ignore[call-overload]
     fork(spell, 3)  # type: ignore[call-overload]
     add_branch(spell, 1)
