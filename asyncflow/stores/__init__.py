@@ -11,6 +11,10 @@ from asyncflow.stores.protocol import Store
 from asyncflow.stores.sqlite import SqliteStore
 
 _FORMS = "use 'memory://', 'sqlite:///relative/path', 'sqlite:////absolute/path' or 'postgresql://user@host/database'"
+# As SQLAlchemy writes it too, with the drivers and options that make no difference to the file.
+_SQLITE = re.compile(
+    r"sqlite(\+aiosqlite|\+pysqlite)?:///(?P<path>.*?)(\?((check_same_thread|timeout)=[\w.]+&?)+)?", re.DOTALL
+)
 
 
 def _postgres(url: str, create: bool) -> Store:
@@ -28,10 +32,10 @@ def from_url(url: str, create: bool = True) -> Store:
     """Nothing is opened yet. Without `create`, opening will refuse a database that does not exist."""
     if url == "memory://":
         return MemoryStore()
-    if url.startswith(("postgresql://", "postgres://")):
+    if re.match(r"postgres(ql)?(\+\w+)?://", url):
         return _postgres(url, create)
-    path = url.removeprefix("sqlite:///")
-    if path != url and path not in ("", ":memory:") and not re.search(r"[\x00]|\?\w+=", path):
+    path = match["path"] if (match := _SQLITE.fullmatch(url)) else ""
+    if path not in ("", ":memory:") and not re.search(r"[\x00]|\?\w+=", path):
         with contextlib.suppress(RuntimeError):  # "~" names an unknown user
             return SqliteStore(Path(path).expanduser().resolve(), create)
     raise StoreError(f"{_shown(url)!r} is not a store URL that asyncflow knows; {_FORMS}")

@@ -15,13 +15,15 @@ from typing import Any
 import asyncpg
 
 from asyncflow.errors import StoreError
-from asyncflow.stores.postgres.address import Address
+from asyncflow.stores.postgres.address import Address, Host, explain
 from asyncflow.waiting import Slots
 
 ANSWER_SECONDS = 10.0
 """How long a call may take. It doubles whenever that was too short, so that a slow call gets through in the end."""
 
 _WATCH_SECONDS = 1.0
+_HEAD_START = 0.25
+"""Seconds before the next host is tried as well. Waiting out a silent one would take longer than a lease allows."""
 _SESSION = "select pg_backend_pid(), current_setting('default_transaction_isolation')"
 _LOST = (OSError, asyncpg.PostgresConnectionError, asyncpg.OperatorInterventionError, asyncpg.InterfaceError)
 
@@ -145,8 +147,38 @@ class Pool:
                 return session
             self._drop(session)
         self._check_open()
+        hosts = self._address.hosts
+        return await (self._connect(hosts[0]) if len(hosts) == 1 else self._connect_to_any(hosts))
+
+    async def _connect_to_any(self, hosts: list[Host]) -> Session:
+        tries: dict[asyncio.Task[Session], Host] = {}
+        winner = None
+        try:
+            while winner is None:
+                if hosts:
+                    tries[asyncio.create_task(self._connect(hosts[0]))] = hosts[0]
+                    del hosts[0]
+                elif all(each.done() for each in tries):
+                    self._check_open()
+                    whys = [f"{host.name}: {explain(why)}" for each, host in tries.items() if (why := each.exception())]
+                    raise ConnectionError("; ".join(whys))
+                if pending := [each for each in tries if not each.done()]:
+                    await asyncio.wait(pending, timeout=_HEAD_START if hosts else None, return_when="FIRST_COMPLETED")
+                winner = next((each for each in tries if each.done() and not each.exception()), None)
+        finally:
+            for loser in tries.keys() - {winner}:
+                loser.cancel()
+                loser.add_done_callback(self._discard)
+        self._address.prefer(tries[winner])
+        return winner.result()
+
+    def _discard(self, loser: asyncio.Task[Session]) -> None:
+        if not (loser.cancelled() or loser.exception()):
+            self._drop(loser.result())
+
+    async def _connect(self, host: Host) -> Session:
         async with asyncio.timeout(self._address.connect_seconds):
-            connection = await asyncpg.connect(self._address.dsn, statement_cache_size=0)
+            connection = await asyncpg.connect(host.dsn, statement_cache_size=0)
             self._sessions.add(session := Session(connection, self._address))
             try:
                 self._check_open()
