@@ -16,7 +16,15 @@ from typing import Any, Self
 
 from aiobotocore.config import AioConfig
 from aiobotocore.session import AioSession
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    NoCredentialsError,
+    ParamValidationError,
+    PartialCredentialsError,
+    SSOError,
+    TokenRetrievalError,
+)
 
 from asyncflow.checks import at_least_one
 from asyncflow.clock import Duration, seconds
@@ -34,19 +42,22 @@ _READ_TIMEOUT = 70
 _AFTER_EMPTY = 0.05
 """Keeps an endpoint that does not hold polls from being hammered."""
 _BACKOFF = Retry(attempts=sys.maxsize, delay=0.2, max_delay=30, jitter=0.5)
-_REFUSALS = {
-    "AccessDeniedException",
-    "InvalidSignatureException",
-    "OperationNotPermittedFault",
-    "UnknownResourceFault",
-    "UnrecognizedClientException",
-    "ValidationException",
-}
+_PASSING = re.compile("Throttl|LimitExceeded|TooMany|Timeout")
+"""The codes of those errors in a request that waiting can mend."""
+_BAD_SETUP = NoCredentialsError, ParamValidationError, PartialCredentialsError, SSOError, TokenRetrievalError
 _TASK_LIST = re.compile(r"(?!arn$)[^:/|\x00-\x1f\x7f-\x9f]+")
 
 
 def _code(error: BaseException) -> str | None:
     return error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return status in (400, 401, 403) and not _PASSING.search(_code(error) or "")
+    # For credentials that it knows to have expired, botocore has no class of its own.
+    return isinstance(error, _BAD_SETUP) or (isinstance(error, RuntimeError) and "expired" in str(error))
 
 
 def _check_names(domain: str, task_list: TaskList) -> None:
@@ -167,8 +178,7 @@ class SwfHost:
 
     async def _back_off(self, error: Exception, failures: int) -> None:
         trouble = f"cannot poll task list {self._task_list.name!r} of SWF domain {self._domain!r}: {error}"
-        refused = _code(error) in _REFUSALS or isinstance(error, NoCredentialsError | ParamValidationError)
-        if refused and not self._has_polled:
+        if _is_refusal(error) and not self._has_polled:
             raise StoreError(trouble) from error
         pause = _BACKOFF.pause(error, failures) or 0
         log.warning("%s; trying again in %.2f s", trouble, pause)

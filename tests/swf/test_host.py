@@ -157,6 +157,28 @@ async def test_an_unknown_domain_is_raised(swf):
 
 
 @one_loop
+@pytest.mark.parametrize("fault", [("ExpiredTokenException", 400), ("InvalidClientTokenId", 403)])
+async def test_credentials_that_the_first_poll_finds_refused_are_raised(swf, fault):
+    swf.proxy.faults[POLL].append(Fault(*fault))
+    with pytest.raises(StoreError, match=fault[0]):
+        await swf.host(finish, pollers=1).serve()
+
+
+@one_loop
+async def test_credentials_that_are_known_to_have_expired_are_raised(swf, monkeypatch):
+    monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", "2020-01-01T00:00:00Z")
+    with pytest.raises(StoreError, match="expired"):
+        await swf.host(finish, pollers=1).serve()
+
+
+@one_loop
+async def test_a_first_poll_that_is_throttled_or_fails_is_repeated(swf):
+    swf.proxy.faults[POLL] += [Fault("ThrottlingException"), Fault("LimitExceededFault"), Fault("InternalFailure", 500)]
+    async with swf.host(finish, pollers=1, config=AioConfig(retries={"total_max_attempts": 1})):
+        assert await swf.result(await swf.start()) == "done"
+
+
+@one_loop
 async def test_every_poller_has_a_connection_and_outlasts_a_long_poll(swf):
     config = AioConfig({"keepalive_timeout": 7}, read_timeout=0.001, max_pool_connections=1, user_agent_extra="mine")
     async with swf.host(finish, pollers=12, config=config) as host:
