@@ -12,6 +12,9 @@ try:
 except ImportError as error:
     raise ImportError('asyncflow.otel needs the extra "otel": pip install ".[otel]" in a checkout') from error
 
+_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+"""In seconds. OpenTelemetry's own are made for milliseconds."""
+
 
 class OpenTelemetry:
     """One span for each attempt, under the span that started the run. Providers default to the global ones."""
@@ -23,7 +26,9 @@ class OpenTelemetry:
         # Baggage is left out, as it may hold what should not be stored.
         self._propagator = TraceContextTextMapPropagator()
         meter = metrics.get_meter("asyncflow", meter_provider=meter_provider)
-        self._durations = meter.create_histogram("asyncflow.attempt.duration", "s", "How long attempts took")
+        self._durations = meter.create_histogram(
+            "asyncflow.attempt.duration", "s", "How long attempts took", explicit_bucket_boundaries_advisory=_BUCKETS
+        )
         self._runs = meter.create_counter("asyncflow.runs", "{run}", "Runs that ended")
 
     def carrier(self) -> dict[str, str] | None:

@@ -168,6 +168,7 @@ async def test_without_create_nothing_is_created(path):
     [
         *("", "store.db", "memory://x", "sqlite://", "sqlite:///", "sqlite://store.db", "sqlite:///:memory:"),
         *("sqlite:///a\x00b", "sqlite:///a?mode=ro", "sqlite:///~nobody-of-that-name/a", "sqlite://u:hunter2@h/d"),
+        *("sqlite+pysqlcipher:///a", "sqlite:///a?timeout=1&mode=ro"),
         *("mysql://u:hunter2@h/d", "host=h password=hunter2", "u:hunter2@h/d", "u:hunter2@h/?next=x://y"),
     ],
 )
@@ -175,6 +176,26 @@ def test_a_bad_url_is_refused_without_showing_a_password(url):
     with pytest.raises(StoreError, match="sqlite:///relative/path") as refusal:
         from_url(url)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "url", ["sqlite+aiosqlite:///{}", "sqlite+pysqlite:///{}", "sqlite:///{}?check_same_thread=False&timeout=2.5"]
+)
+async def test_a_url_may_be_written_as_for_sqlalchemy(store, path, url):
+    await own(store, "a")
+    other = from_url(url.format(path), create=False)
+    await other.open(None, lambda: None)
+    try:
+        assert (await row(other, "a")).id == "a"
+    finally:
+        await other.close()
+
+
+async def test_an_old_sqlite_is_refused_before_a_file_is_made(join, path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(StoreError, match=r"needs SQLite 3\.35 or later"):
+        await join()
+    assert not path.exists()
 
 
 async def test_an_outsiders_write_lock_is_waited_out_while_reads_go_on(store, path):

@@ -182,6 +182,21 @@ class LockedConnection(Connection):
             _give_back(files)
 
 
+def check_library() -> None:
+    """The store's SQL has `returning`, from 3.35, and `json_each`, which was optional before 3.38."""
+    needs = (
+        f"asyncflow needs SQLite 3.35 or later with its JSON functions, and this Python has {sqlite3.sqlite_version}"
+    )
+    cure = "use a Python with a newer SQLite, or a PostgreSQL store"
+    if sqlite3.sqlite_version_info < (3, 35):
+        raise StoreError(f"{needs}; {cure}")
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        try:
+            db.execute("select * from json_each('[]')")
+        except sqlite3.OperationalError:
+            raise StoreError(f"{needs} without them; {cure}") from None
+
+
 def connection_class(path: Path) -> type[Connection]:
     may_write = os.access(path, os.W_OK) or not path.exists()  # a lock to write needs the right to
     return LockedConnection if locks.available() and may_write else Connection

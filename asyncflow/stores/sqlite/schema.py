@@ -4,7 +4,7 @@ import sqlite3
 from pathlib import Path
 
 from asyncflow.errors import StoreError
-from asyncflow.stores.sqlite.connection import Connection, connection_class
+from asyncflow.stores.sqlite.connection import Connection, check_library, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
 
@@ -60,8 +60,7 @@ BUSY_SECONDS = 0.1
 
 
 def connect(path: Path) -> Connection:
-    if sqlite3.sqlite_version_info < (3, 35):
-        raise StoreError(f"asyncflow needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}")
+    check_library()
     if path.is_dir():
         raise StoreError(f"{path} is a folder; name a file for the store")
     if not path.parent.is_dir():
