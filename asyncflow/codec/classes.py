@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import attrs
 
@@ -11,15 +11,12 @@ from asyncflow.codec.annotations import field_type, qualifier_of
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import array_in, escaped
 from asyncflow.codec.records import Field, Fields, Record
-from asyncflow.codec.shape import DICTS, Misfit, Shape, show
+from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, show
 from asyncflow.codec.wire import TYPE
 
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
-
-def _declared(owner: Fields, converter: "StrictConverter", name: str, known: Any = None) -> Shape:
-    return owner.shape_of(name, lambda: converter.shape(field_type(owner.annotation, name, known)))
+def _declared(owner: Fields, shapes: Shapes, name: str, known: Any = None) -> Shape:
+    return owner.shape_of(name, lambda: shapes.shape(field_type(owner.annotation, name, known)))
 
 
 def _has_own_init(cls: Any) -> bool:
@@ -29,7 +26,7 @@ def _has_own_init(cls: Any) -> bool:
 
 
 class AttrsClass(Record):
-    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+    def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         fields = attrs.fields(self.cls)
         self.runs_user_code = (
             _has_own_init(self.cls)
@@ -37,7 +34,7 @@ class AttrsClass(Record):
             or any(field.converter or field.validator for field in fields)
         )
         for field in fields:
-            shape = _declared(self, converter, field.name, field.type)
+            shape = _declared(self, shapes, field.name, field.type)
             default = None if field.default is attrs.NOTHING else _attrs_default(field.default)
             yield Field(field.name, shape, field.init and not default, field.alias if field.init else None, default)
 
@@ -49,7 +46,7 @@ def _attrs_default(default: Any) -> Callable[[Any], Any]:
 
 
 class Dataclass(Record):
-    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+    def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         fields = dataclasses.fields(self.cls)
         self.runs_user_code = (
             _has_own_init(self.cls)
@@ -57,7 +54,7 @@ class Dataclass(Record):
             or inspect.signature(self.cls).parameters.keys() != {f.name for f in fields if f.init}
         )
         for field in fields:
-            shape = _declared(self, converter, field.name, field.type)
+            shape = _declared(self, shapes, field.name, field.type)
             default = _dataclass_default(field)
             yield Field(field.name, shape, field.init and not default, field.name if field.init else None, default)
 
@@ -73,10 +70,10 @@ class NamedTupleClass(Record):
 
     kinds = frozenset({dict, list})
 
-    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+    def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         self.runs_user_code = "_fields" not in vars(self.cls)  # a subclass may have its own __new__
         for name in self.cls._fields:
-            yield Field(name, _declared(self, converter, name), name not in self.cls._field_defaults, name)
+            yield Field(name, _declared(self, shapes, name), name not in self.cls._field_defaults, name)
 
     def claims(self, data: Any) -> bool:
         return super().claims(data) if type(data) is dict else len(self.required) <= len(data) <= len(self.fields)
@@ -98,9 +95,9 @@ class TypedDictClass(Fields):
         super().__init__(annotation)
         self.classes = DICTS
 
-    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+    def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         for name in inspect.get_annotations(self.cls):
-            shape = _declared(self, converter, name)
+            shape = _declared(self, shapes, name)
             yield Field(name, shape, self._requires(name))
 
     def _requires(self, name: str) -> bool:

@@ -2,16 +2,14 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from asyncflow.codec.annotations import origin_of
 from asyncflow.codec.budget import Budget, Dump, sealing
-from asyncflow.codec.shape import DICTS, Misfit, Shape, step
+from asyncflow.codec.scalars import PlainKey
+from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, step
 from asyncflow.codec.wire import SCALAR_TYPES, TYPE, VALUE, dumps, parse, sort_members, tag_of, tagged
 from asyncflow.errors import DefinitionError
-
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
 ARRAYS = (list, tuple, set, frozenset, deque)
 _ARRAY_NAMES = [cls.__name__ for cls in ARRAYS]
@@ -50,11 +48,11 @@ class Array(Shape):
         self.classes = (self.cls,)
         self.unordered = self.cls in (set, frozenset)
 
-    def link(self, converter: "StrictConverter") -> None:
+    def link(self, shapes: Shapes) -> None:
         item, *rest = get_args(self.annotation) or (Any,)
         if rest and self.cls is not tuple:
             raise DefinitionError(f"{self.cls.__name__} takes one type argument")
-        self.item = converter.shape(item)
+        self.item = shapes.shape(item)
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) is not self.cls:
@@ -105,8 +103,8 @@ class FixedTuple(Shape):
     classes = (tuple,)
     kinds = frozenset({list})
 
-    def link(self, converter: "StrictConverter") -> None:
-        self.items = [converter.shape(arg) for arg in get_args(self.annotation)]
+    def link(self, shapes: Shapes) -> None:
+        self.items = [shapes.shape(arg) for arg in get_args(self.annotation)]
 
     def claims(self, data: Any) -> bool:
         return len(data) == len(self.items)
@@ -162,13 +160,13 @@ class Dictionary(Shape):
         self.cls = origin_of(annotation)
         self.classes = DICTS if self.cls is dict else (self.cls,)
 
-    def link(self, converter: "StrictConverter") -> None:
+    def link(self, shapes: Shapes) -> None:
         args = key_and_item(self.annotation)
         if len(args) != 2:
             raise DefinitionError(f"{self.cls.__name__} takes a key type and a value type")
-        self.key, self.item = map(converter.shape, args)
+        self.key, self.item = map(shapes.shape, args)
         if self.key.annotation is Any:
-            self.key = converter.plain_key
+            self.key = PlainKey(str)
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) not in self.classes:

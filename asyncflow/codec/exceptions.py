@@ -13,18 +13,17 @@ from typing import Any
 
 from asyncflow.codec.annotations import field_type, resolve
 from asyncflow.codec.budget import Budget
-from asyncflow.codec.converter import StrictConverter
 from asyncflow.codec.records import UNSET
-from asyncflow.codec.shape import Misfit, Shape
+from asyncflow.codec.shape import Misfit, Shape, Shapes
 from asyncflow.codec.untyped import BUILTIN
 from asyncflow.errors import DefinitionError
 
 
 class Raised(Shape):
-    def __init__(self, cls: type[BaseException], converter: StrictConverter) -> None:
+    def __init__(self, cls: type[BaseException], shapes: Shapes) -> None:
         self.annotation = cls
-        self.converter = converter
-        self.builtin = converter.shape(BUILTIN)
+        self.shapes = shapes
+        self.builtin = shapes.shape(BUILTIN)
         self.parameters: dict[str, tuple[Any, str]] = {}
         for base in cls.__mro__:
             if inspect.isfunction(init := vars(base).get("__init__")):
@@ -36,7 +35,7 @@ class Raised(Shape):
         hint = field_type(self.annotation, name)
         if hint is Any and name in self.parameters:
             hint = resolve(*self.parameters[name], {})
-        return self.converter.shape(hint)
+        return self.shapes.shape(hint)
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         attributes = _attributes(value)

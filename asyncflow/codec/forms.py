@@ -9,9 +9,9 @@ import cattrs
 from asyncflow.codec import wire
 from asyncflow.codec.annotations import describe
 from asyncflow.codec.budget import MAX_VALUE_BYTES, SealingBudget, too_deep, too_large
-from asyncflow.codec.converter import StrictConverter, cache_key
 from asyncflow.codec.exceptions import Raised
 from asyncflow.codec.matching import always_fits, may_fit
+from asyncflow.codec.registry import Registry, cache_key
 from asyncflow.codec.shape import Misfit, Shape
 from asyncflow.codec.untyped import Loose, Plain
 from asyncflow.codec.wire import dumps, parse
@@ -104,10 +104,10 @@ class Codec:
     """Forms for annotations. `converter` lends its hooks for the user's own types, and is not changed."""
 
     def __init__(self, converter: cattrs.Converter | None = None) -> None:
-        self._converter = StrictConverter(converter)
+        self._shapes = Registry(converter)
         self._forms: dict[Any, Form] = {}
         self._readers: dict[tuple[Form, Form], Callable[[bytes], Any]] = {}
-        self.loose: Callable[[Any], bytes] = _encoder(self._converter.shape(Loose))
+        self.loose: Callable[[Any], bytes] = _encoder(self._shapes.shape(Loose))
         """Encode a value by its own classes, so that any annotation that it fits can decode it."""
         self.plain: Callable[[bytes], Any] = self.form(Any).decode
         """Any stored value as JSON-like data, with no tags."""
@@ -122,7 +122,7 @@ class Codec:
         form = self._forms.get(key)
         if form is None:
             try:
-                shape = self._converter.shape(annotation)
+                shape = self._shapes.shape(annotation)
             except (RecursionError, NameError) as error:
                 raise DefinitionError(f"{describe(annotation)} cannot be stored: {error}") from None
             form = self._forms[key] = Form(annotation, shape)
@@ -142,7 +142,7 @@ class Codec:
     def fits(self, produced: Any, consumed: Any) -> bool:
         """Whether a value annotated `produced` may go to a `consumed` parameter. True when in doubt."""
         try:
-            return may_fit(self._converter, produced, consumed)
+            return may_fit(self._shapes, produced, consumed)
         except DefinitionError:  # `form` reports that one, with a better message
             return True
 
@@ -154,16 +154,16 @@ class Codec:
         return self._readers[forms]
 
     def _reader(self, source: Form, target: Form) -> Callable[[bytes], Any]:
-        if always_fits(self._converter, source.annotation, target.annotation):
+        if always_fits(self._shapes, source.annotation, target.annotation):
             return source.decode
-        if self._converter.alternatives(source.annotation) == [Any]:
+        if self._shapes.alternatives(source.annotation) == [Any]:
             return target.decode
         return lambda data: target.decode(self.loose(source.decode(data)))
 
     def encode_error(self, error: BaseException) -> bytes:
         """An exception's arguments and attributes. Its class is for the caller to remember."""
-        return _encoder(Raised(type(error), self._converter))(error)
+        return _encoder(Raised(type(error), self._shapes))(error)
 
     def decode_error(self, cls: type[BaseException], data: bytes) -> BaseException:
-        error: BaseException = _decoder(Raised(cls, self._converter))(data)
+        error: BaseException = _decoder(Raised(cls, self._shapes))(data)
         return error

@@ -6,9 +6,8 @@ from typing import Any, Literal, get_args
 from asyncflow.codec.annotations import origin_of
 from asyncflow.codec.classes import NamedTupleClass
 from asyncflow.codec.containers import ARRAYS, is_fixed_tuple, key_and_item
-from asyncflow.codec.converter import StrictConverter
 from asyncflow.codec.records import Fields, Record
-from asyncflow.codec.shape import DICTS
+from asyncflow.codec.shape import DICTS, Shapes
 
 # Recursive aliases have no bottom, and types that agree this far down are given the benefit of the doubt.
 _MAX_DEPTH = 4
@@ -21,36 +20,36 @@ def _parts(annotation: Any) -> tuple[Any, ...]:
     return args if is_fixed_tuple(annotation) else tuple(arg for arg in args if arg is not ...)
 
 
-def may_fit(converter: StrictConverter, produced: Any, consumed: Any, depth: int = 0) -> bool:
+def may_fit(shapes: Shapes, produced: Any, consumed: Any, depth: int = 0) -> bool:
     """False only if no value of `produced`, other than an empty collection, is a `consumed`."""
     return depth > _MAX_DEPTH or any(
-        _may_fit(converter, source, target, depth + 1)
-        for source in converter.alternatives(produced)
-        for target in converter.alternatives(consumed)
+        _may_fit(shapes, source, target, depth + 1)
+        for source in shapes.alternatives(produced)
+        for target in shapes.alternatives(consumed)
     )
 
 
-def _may_fit(converter: StrictConverter, produced: Any, consumed: Any, depth: int) -> bool:
-    if produced == consumed or any(it is Any or converter.is_hooked(it) for it in (produced, consumed)):
+def _may_fit(shapes: Shapes, produced: Any, consumed: Any, depth: int) -> bool:
+    if produced == consumed or any(it is Any or shapes.is_hooked(it) for it in (produced, consumed)):
         return True
     source, target = origin_of(produced), origin_of(consumed)
     if source is Literal and target is Literal:
         return any(value in get_args(consumed) for value in get_args(produced))
     if source is Literal:
-        return any(may_fit(converter, type(value), consumed, depth) for value in get_args(produced))
+        return any(may_fit(shapes, type(value), consumed, depth) for value in get_args(produced))
     if target is Literal:
-        return any(may_fit(converter, produced, type(value), depth) for value in get_args(consumed))
+        return any(may_fit(shapes, produced, type(value), depth) for value in get_args(consumed))
 
     sources, targets = _parts(produced), _parts(consumed)
     if source in ARRAYS and target in ARRAYS:
         if not (is_fixed_tuple(produced) and is_fixed_tuple(consumed)):
-            return all(may_fit(converter, a, b, depth) for a in sources for b in targets)
+            return all(may_fit(shapes, a, b, depth) for a in sources for b in targets)
         if len(sources) != len(targets):
             return False
     if source is target or (source in DICTS and target in DICTS):
-        return all(may_fit(converter, a, b, depth) for a, b in zip(sources, targets, strict=False))
+        return all(may_fit(shapes, a, b, depth) for a, b in zip(sources, targets, strict=False))
 
-    writer, reader = converter.shape(produced), converter.shape(consumed)
+    writer, reader = shapes.shape(produced), shapes.shape(consumed)
     if isinstance(reader, Fields) and dict in writer.classes:
         return True
     if source in ARRAYS and isinstance(reader, Record):
@@ -64,28 +63,28 @@ def _may_fit(converter: StrictConverter, produced: Any, consumed: Any, depth: in
     )
 
 
-def always_fits(converter: StrictConverter, produced: Any, consumed: Any, depth: int = 0) -> bool:
+def always_fits(shapes: Shapes, produced: Any, consumed: Any, depth: int = 0) -> bool:
     """True only if every value of `produced` is a `consumed` just as it is."""
-    targets = converter.alternatives(consumed)
+    targets = shapes.alternatives(consumed)
     return depth <= _MAX_DEPTH and all(
-        any(_always_fits(converter, source, target, depth + 1) for target in targets)
-        for source in converter.alternatives(produced)
+        any(_always_fits(shapes, source, target, depth + 1) for target in targets)
+        for source in shapes.alternatives(produced)
     )
 
 
-def _always_fits(converter: StrictConverter, produced: Any, consumed: Any, depth: int) -> bool:
+def _always_fits(shapes: Shapes, produced: Any, consumed: Any, depth: int) -> bool:
     if consumed is Any or produced == consumed:
         return True
     source, target = origin_of(produced), origin_of(consumed)
     if not (isinstance(source, type) and isinstance(target, type)):
         return False
     sources, targets = _parts(produced), _parts(consumed)
-    if target is tuple and isinstance(shape := converter.shape(produced), NamedTupleClass):
+    if target is tuple and isinstance(shape := shapes.shape(produced), NamedTupleClass):
         items = tuple(field.shape.annotation for field in shape.fields.values())
-        return _always_fits(converter, GenericAlias(tuple, items), consumed, depth)
+        return _always_fits(shapes, GenericAlias(tuple, items), consumed, depth)
     if source is not target:
         # The producer's own form has kept the subclass's fields, so nothing is lost by handing it over.
-        return not targets and target in source.__mro__ and isinstance(converter.shape(produced), Record)
+        return not targets and target in source.__mro__ and isinstance(shapes.shape(produced), Record)
     if is_fixed_tuple(consumed):
         if not is_fixed_tuple(produced) or len(sources) != len(targets):
             return False
@@ -93,5 +92,5 @@ def _always_fits(converter: StrictConverter, produced: Any, consumed: Any, depth
         targets *= len(sources)
     return not targets or (
         len(sources) == len(targets)
-        and all(always_fits(converter, a, b, depth) for a, b in zip(sources, targets, strict=True))
+        and all(always_fits(shapes, a, b, depth) for a, b in zip(sources, targets, strict=True))
     )

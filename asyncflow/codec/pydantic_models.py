@@ -10,17 +10,14 @@ from collections.abc import Iterable
 from enum import Enum
 from functools import partial
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from asyncflow.codec.annotations import field_type
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.records import Field, Record
-from asyncflow.codec.shape import Misfit, Shape
+from asyncflow.codec.shape import Misfit, Shape, Shapes
 from asyncflow.codec.wire import dumps, parse, plain
 from asyncflow.errors import DefinitionError
-
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
 
 def is_model(cls: type) -> bool:
@@ -63,34 +60,34 @@ class Model(Record):
         if generic := self.cls.__pydantic_generic_metadata__["origin"]:
             self.classes = (self.cls, generic)
 
-    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+    def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         cls = self.cls
         cls.model_rebuild(raise_errors=False)
         self.runs_user_code = not _only_checks_types(cls)
         self.by_name = "by_name" in inspect.signature(cls.model_validate).parameters  # from pydantic 2.11
         if cls.model_config.get("extra") == "allow":
-            self.extra = converter.shape(Any)
+            self.extra = shapes.shape(Any)
         for name, info in cls.model_fields.items():
             alias = info.validation_alias if isinstance(info.validation_alias, str) else info.alias
-            shape = self.shape_of(name, partial(self._field_shape, converter, name, info))
+            shape = self.shape_of(name, partial(self._field_shape, shapes, name, info))
             self.runs_user_code |= isinstance(shape, Adapted)
             yield Field(name, shape, info.is_required(), alias or name)
         self.private = tuple(cls.__private_attributes__)
         for name in self.private:
             try:
-                yield Field(name, converter.shape(field_type(self.annotation, name)), required=False)
+                yield Field(name, shapes.shape(field_type(self.annotation, name)), required=False)
             except DefinitionError:
                 continue  # a lock or a client, which the model sets up for itself
 
-    def _field_shape(self, converter: "StrictConverter", name: str, info: Any) -> Shape:
+    def _field_shape(self, shapes: Shapes, name: str, info: Any) -> Shape:
         enum_values = self.cls.model_config.get("use_enum_values", False)
         if enum_values and _mentions_enum(info.annotation):
-            return Adapted(info, converter, enum_values)
+            return Adapted(info, shapes, enum_values)
         try:
-            return converter.shape(field_type(self.annotation, name, info.annotation))
+            return shapes.shape(field_type(self.annotation, name, info.annotation))
         except DefinitionError as error:
             try:
-                return Adapted(info, converter, enum_values)
+                return Adapted(info, shapes, enum_values)
             except Exception:
                 raise error from None
 
@@ -134,9 +131,9 @@ def _mentions_enum(annotation: Any) -> bool:
 class Adapted(Shape):
     """A field of a type that only pydantic knows, such as a URL. Each value is checked to come back equal."""
 
-    def __init__(self, info: Any, converter: "StrictConverter", enum_values: bool) -> None:
+    def __init__(self, info: Any, shapes: Shapes, enum_values: bool) -> None:
         super().__init__(Annotated[info.annotation, "pydantic", *info.metadata])
-        self.json = converter.shape(Any)
+        self.json = shapes.shape(Any)
         config = {"use_enum_values": True} if enum_values and _mentions_enum(info.annotation) else None
         self.adapter = sys.modules["pydantic"].TypeAdapter(self.annotation, config=config)
         self.adapter.json_schema(mode="serialization")  # raises for what has no JSON form

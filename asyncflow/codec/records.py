@@ -2,20 +2,17 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, get_origin
+from typing import Any, Literal, get_origin
 
 import attrs
 
 from asyncflow.codec.annotations import describe, origin_of
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import entries_in, escaped
-from asyncflow.codec.shape import Misfit, Shape, name_of
+from asyncflow.codec.shape import Misfit, Shape, Shapes, name_of
 from asyncflow.codec.untyped import WriteOnly
 from asyncflow.codec.wire import TYPE, same_data, tag_of, tagged
 from asyncflow.errors import DefinitionError
-
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
 UNSET: Any = object()
 _VERBATIM = "$verbatim"
@@ -44,7 +41,7 @@ class Fields(Shape):
         self.cls = origin_of(annotation)
         self.classes = (self.cls,)
 
-    def find_fields(self, converter: "StrictConverter") -> Iterable[Field]:
+    def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         raise NotImplementedError
 
     def shape_of(self, name: str, find: Callable[[], Shape]) -> Shape:
@@ -53,8 +50,8 @@ class Fields(Shape):
         except DefinitionError as error:
             raise DefinitionError(f"{describe(self.annotation)}.{name}: {error}") from None
 
-    def link(self, converter: "StrictConverter") -> None:
-        self.fields = {field.name: field for field in self.find_fields(converter)}
+    def link(self, shapes: Shapes) -> None:
+        self.fields = {field.name: field for field in self.find_fields(shapes)}
         fields = self.fields.values()
         self.required = frozenset(field.name for field in fields if field.required)
         self.aliases = {f.parameter: f.name for f in fields if f.parameter and f.parameter not in self.fields}
@@ -118,8 +115,8 @@ class Record(Fields):
 
     runs_user_code = False
 
-    def link(self, converter: "StrictConverter") -> None:
-        super().link(converter)
+    def link(self, shapes: Shapes) -> None:
+        super().link(shapes)
         self.dumpers = [(name, field.shape.dump) for name, field in self.fields.items()]
         self.direct = all(field.parameter == name for name, field in self.fields.items())
 

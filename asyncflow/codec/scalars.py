@@ -8,18 +8,15 @@ from decimal import Decimal
 from enum import Flag
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Union, get_args
+from typing import Any, Union, get_args
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
 
 from asyncflow.codec.budget import Budget
-from asyncflow.codec.shape import Leaf, Misfit, Shape
+from asyncflow.codec.shape import Leaf, Misfit, Shape, Shapes, show
 from asyncflow.codec.wire import plain, tag_of, tagged
-
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
 # Python lets a process lower its limit on decimal digits to 640, and this stays below that.
 _MAX_DECIMAL_BITS = 2048
@@ -95,6 +92,11 @@ class Str(Native):
             except UnicodeEncodeError:
                 return tagged("str", value.encode("unicode_escape").decode("ascii"))
         return value
+
+
+class PlainKey(Str):
+    def wrong_value(self, value: Any) -> Misfit:
+        return Misfit(f"plain JSON has only str keys, got {show(value)}; annotate the dict")
 
 
 INT = Int(int)
@@ -258,8 +260,8 @@ class Literals(Leaf):
         self.allowed = {(type(value), value) for value in get_args(annotation)}
         self.classes = tuple(dict.fromkeys(map(type, get_args(annotation))))
 
-    def link(self, converter: "StrictConverter") -> None:
-        self.base = converter.shape(Union[self.classes])  # noqa: UP007
+    def link(self, shapes: Shapes) -> None:
+        self.base = shapes.shape(Union[self.classes])  # noqa: UP007
         self.kinds = self.base.kinds
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:

@@ -2,14 +2,13 @@
 
 from collections import Counter, OrderedDict, defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
+
+import cattrs
 
 from asyncflow.codec.annotations import describe
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.wire import JSON_TYPES, TYPE, VALUE, tag_of
-
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
 DICTS = (dict, OrderedDict, defaultdict, Counter)
 
@@ -54,6 +53,24 @@ def step(key: Any) -> str:
     return f"[{show(key).removeprefix('str ').removeprefix('int ')}]"
 
 
+class Shapes(Protocol):
+    """Where a shape finds the shapes of its parts."""
+
+    @property
+    def converter(self) -> cattrs.Converter:
+        """These shapes as cattrs hooks."""
+
+    @property
+    def theirs(self) -> cattrs.BaseConverter | None:
+        """The user's own hooks."""
+
+    def shape(self, annotation: Any) -> "Shape": ...
+
+    def alternatives(self, annotation: Any) -> list[Any]: ...
+
+    def is_hooked(self, annotation: Any) -> bool: ...
+
+
 class Shape:
     """How values of one annotation become data, and data becomes values."""
 
@@ -67,7 +84,7 @@ class Shape:
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
 
-    def link(self, converter: "StrictConverter") -> None:
+    def link(self, shapes: Shapes) -> None:
         """Find the shapes of its parts. By now it can be found itself, so types may be recursive."""
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:

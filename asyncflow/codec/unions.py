@@ -7,25 +7,22 @@ with a tag only if it would not find its way back without one.
 
 from collections import defaultdict, deque
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncflow.codec.annotations import describe
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.scalars import Native
-from asyncflow.codec.shape import DICTS, Misfit, Shape, name_of
+from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, name_of
 from asyncflow.codec.untyped import Loose, WriteOnly
 from asyncflow.codec.wire import TYPE, canonical, tagged
 
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
-
 
 class OneOf(Shape):
-    def link(self, converter: "StrictConverter") -> None:
-        self.members = [converter.shape(each) for each in converter.alternatives(self.annotation)]
-        self.loose = converter.shape(Loose)
+    def link(self, shapes: Shapes) -> None:
+        self.members = [shapes.shape(each) for each in shapes.alternatives(self.annotation)]
+        self.loose = shapes.shape(Loose)
         # Only a user's hook claims data by more than its surface.
-        self.hooks_may_judge = converter.theirs is not None
+        self.hooks_may_judge = shapes.theirs is not None
         self.by_class: dict[type, list[Shape]] = defaultdict(list)
         self.by_name: dict[str, list[Shape]] = defaultdict(list)
         self.by_kind: dict[type, list[Shape]] = defaultdict(list)

@@ -4,18 +4,14 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, ForwardRef
+from typing import Any, ForwardRef
 from uuid import UUID
 
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import ARRAYS
-from asyncflow.codec.scalars import Str
-from asyncflow.codec.shape import DICTS, Misfit, Shape, name_of, show
+from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, name_of, show
 from asyncflow.codec.wire import JSON_TYPES, SCALAR_TYPES, may_have_tags, plain, tagged
 from asyncflow.errors import DefinitionError
-
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
 Builtin = (
     bool | int | float | str | bytes | Decimal | UUID | datetime | date | time | timedelta | Path | None
@@ -32,22 +28,17 @@ class Plain(Shape):
     classes = (*SCALAR_TYPES, list, *DICTS)
     as_is = SCALAR_TYPES
 
-    def link(self, converter: "StrictConverter") -> None:
-        self.shapes = {cls: converter.shape(dict if cls in DICTS else cls) for cls in self.classes}
+    def link(self, shapes: Shapes) -> None:
+        self.by_class = {cls: shapes.shape(dict if cls in DICTS else cls) for cls in self.classes}
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
-        shape = self.shapes.get(type(value))
+        shape = self.by_class.get(type(value))
         if shape is None:
             raise Misfit(f"a value with no annotation must be plain JSON, got {show(value)}; annotate it")
         return shape.dump(value, budget, depth)
 
     def load(self, data: Any, owned: bool = False) -> Any:
         return data if owned and not may_have_tags(data) else plain(data)
-
-
-class PlainKey(Str):
-    def wrong_value(self, value: Any) -> Misfit:
-        return Misfit(f"plain JSON has only str keys, got {show(value)}; annotate the dict")
 
 
 class WriteOnly(Exception):
@@ -57,12 +48,12 @@ class WriteOnly(Exception):
 class Loose(Shape):
     """Values by their own classes, each tagged unless JSON has it. The class is also its own annotation."""
 
-    def link(self, converter: "StrictConverter") -> None:
-        self.converter = converter
-        self.shapes: dict[type, tuple[Shape, str | None]] = {}
+    def link(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self.by_class: dict[type, tuple[Shape, str | None]] = {}
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
-        shape, name = self.shapes.get(type(value)) or self._learn(type(value))
+        shape, name = self.by_class.get(type(value)) or self._learn(type(value))
         data = shape.dump(value, budget, depth)
         return data if name is None else tagged(name, data)
 
@@ -75,13 +66,13 @@ class Loose(Shape):
             annotation = GenericAlias(dict, (Loose, Loose))
         elif cls in ARRAYS:
             annotation = GenericAlias(cls, (Loose, ...) if cls is tuple else Loose)
-        elif (parameters := getattr(cls, "__parameters__", ())) and not self.converter.is_hooked(cls):
+        elif (parameters := getattr(cls, "__parameters__", ())) and not self.shapes.is_hooked(cls):
             annotation = GenericAlias(cls, (Loose,) * len(parameters))
         elif cls is object:
             raise Misfit("a bare object cannot be stored")
         try:
-            shape = self.converter.shape(annotation)
+            shape = self.shapes.shape(annotation)
         except DefinitionError as error:
             raise Misfit(str(error)) from None
-        self.shapes[cls] = shape, None if cls in JSON_TYPES or cls in DICTS else name_of(cls)
-        return self.shapes[cls]
+        self.by_class[cls] = shape, None if cls in JSON_TYPES or cls in DICTS else name_of(cls)
+        return self.by_class[cls]

@@ -6,20 +6,17 @@ reads its tables, as `Converter.copy` does.
 
 from collections.abc import Callable, Iterator
 from types import UnionType
-from typing import TYPE_CHECKING, Any, NewType, Union, get_args
+from typing import Any, NewType, Union, get_args
 
 import cattrs
 
 from asyncflow.codec.annotations import describe, origin_of
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.scalars import SCALARS
-from asyncflow.codec.shape import Leaf, Misfit, name_of
+from asyncflow.codec.shape import Leaf, Misfit, Shapes, name_of
 from asyncflow.codec.untyped import BUILTIN
 from asyncflow.codec.wire import VALUE, tag_of
 from asyncflow.errors import DefinitionError, EncodingError
-
-if TYPE_CHECKING:
-    from asyncflow.codec.converter import StrictConverter
 
 Maker = Callable[[cattrs.BaseConverter], Any]
 
@@ -74,14 +71,14 @@ class Hooked(Leaf):
         if checkable and not getattr(cls, "_is_protocol", False):
             self.classes = (dict,) if hasattr(cls, "__required_keys__") else (cls,)
 
-    def link(self, converter: "StrictConverter") -> None:
-        self.converter = converter
-        self.output = converter.shape(BUILTIN)
+    def link(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self.output = shapes.shape(BUILTIN)
         write, read = find_hooks(self.theirs, self.annotation)
         try:
             # A factory that asks for a converter gets the strict one, which then holds inside their type too.
-            self.write = write(converter) if write else self.theirs.get_unstructure_hook(self.annotation)
-            self.read = read(converter) if read else self.theirs.get_structure_hook(self.annotation)
+            self.write = write(shapes.converter) if write else self.theirs.get_unstructure_hook(self.annotation)
+            self.read = read(shapes.converter) if read else self.theirs.get_structure_hook(self.annotation)
         except Exception as error:
             raise DefinitionError(f"{describe(self.annotation)} needs a hook each way: {error}") from error
 
@@ -100,7 +97,7 @@ class Hooked(Leaf):
     def load(self, data: Any, owned: bool = False) -> Any:
         name = tag_of(data)
         if name in self.members:  # from a sender that knew the value's class, and not this union
-            return self.converter.shape(self.members[name]).load(data)
+            return self.shapes.shape(self.members[name]).load(data)
         if name is not None and name in self._names():
             data = data[VALUE]
         value = self._call(self.read, self.output.load(data), self.annotation)

@@ -1,15 +1,15 @@
-"""The one cattrs converter that every value crosses."""
+"""Which shape an annotation has."""
 
 import dataclasses
 import threading
 from collections.abc import Callable
 from enum import Enum, Flag
+from functools import cached_property
 from types import UnionType
 from typing import Annotated, Any, Literal, NewType, Union, get_args
 
 import attrs
 import cattrs
-from cattrs.dispatch import FunctionDispatch, MultiStrategyDispatch
 
 from asyncflow.codec.annotations import alternatives, describe, origin_of
 from asyncflow.codec.budget import Budget
@@ -17,17 +17,26 @@ from asyncflow.codec.classes import AttrsClass, Dataclass, NamedTupleClass, Type
 from asyncflow.codec.containers import ARRAYS, Array, Dictionary, FixedTuple, is_fixed_tuple
 from asyncflow.codec.pydantic_models import Model, is_model
 from asyncflow.codec.scalars import SCALARS, Choice, Flags, Literals
-from asyncflow.codec.shape import DICTS, Shape
+from asyncflow.codec.shape import DICTS, Shape, Shapes
 from asyncflow.codec.unions import OneOf
-from asyncflow.codec.untyped import Loose, Plain, PlainKey
+from asyncflow.codec.untyped import Loose, Plain
 from asyncflow.codec.user_hooks import Hooked, find_hooks
 from asyncflow.errors import DefinitionError
+
+
+def _unknown(annotation: Any) -> Shape:
+    raise DefinitionError(
+        f"{describe(annotation)} cannot be stored; use an attrs class or a dataclass, "
+        "or register hooks for it on a cattrs converter and pass that as Runtime(converter=...)"
+    )
+
 
 # Each test is given the annotation without its type arguments. The first that holds wins.
 _RULES: list[tuple[Callable[[Any], bool], Callable[[Any], Shape]]] = [
     (lambda cls: cls is Any, Plain),
     (lambda cls: cls is Loose, Loose),
     (lambda cls: cls is Literal or repr(cls) == "typing_extensions.Literal", Literals),
+    (lambda cls: not isinstance(cls, type), _unknown),
     (lambda cls: cls in SCALARS, SCALARS.__getitem__),
     (lambda cls: cls in ARRAYS, lambda it: FixedTuple(it) if is_fixed_tuple(it) else Array(it)),
     (lambda cls: cls in DICTS, Dictionary),
@@ -35,35 +44,46 @@ _RULES: list[tuple[Callable[[Any], bool], Callable[[Any], Shape]]] = [
     (lambda cls: issubclass(cls, Enum), Choice),
     (lambda cls: issubclass(cls, dict) and hasattr(cls, "__required_keys__"), TypedDictClass),
     (lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"), NamedTupleClass),
-    (lambda cls: isinstance(cls, type) and attrs.has(cls), AttrsClass),
-    (lambda cls: isinstance(cls, type) and dataclasses.is_dataclass(cls), Dataclass),
+    (attrs.has, AttrsClass),
+    (dataclasses.is_dataclass, Dataclass),
     (is_model, Model),
 ]
 
 
 class StrictConverter(cattrs.Converter):
-    """A converter whose hooks are shapes. cattrs' stock hooks coerce, so it has none of them."""
+    """A converter whose hooks are shapes, for the user's hook factories. cattrs' stock hooks coerce."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        super().__init__(forbid_extra_keys=True, detailed_validation=False)
+        self._shapes = shapes
+
+    def get_unstructure_hook(self, type: Any, cache_result: bool = True) -> Callable[[Any], Any]:
+        shape = self._shapes.shape(type)
+        return lambda value: shape.dump(value, Budget(), 0)
+
+    def get_structure_hook(self, type: Any, cache_result: bool = True) -> Callable[[Any, Any], Any]:
+        shape = self._shapes.shape(type)
+        return lambda data, _: shape.load(data)
+
+    def unstructure(self, obj: Any, unstructure_as: Any = None) -> Any:
+        return self.get_unstructure_hook(type(obj) if unstructure_as is None else unstructure_as)(obj)
+
+    def structure(self, obj: Any, cl: Any) -> Any:
+        return self.get_structure_hook(cl)(obj, cl)
+
+
+class Registry:
+    """The shape of each annotation, made once."""
 
     def __init__(self, theirs: cattrs.BaseConverter | None) -> None:
-        super().__init__(forbid_extra_keys=True, detailed_validation=False)
-        self._unstructure_func = MultiStrategyDispatch(self._unstructure_hook, self)
-        self._structure_func = MultiStrategyDispatch(self._structure_hook, self)
-        self._rules = FunctionDispatch(self)
-        for test, make in reversed(_RULES):
-            self._rules.register(test, make)
         self.theirs = theirs
         self._shapes: dict[Any, Shape] = {}
         # Shapes are in the cache before they are linked, and no other thread may see them so.
         self._linking = threading.RLock()
-        self.plain_key = PlainKey(str)
 
-    def _unstructure_hook(self, annotation: Any) -> Callable[[Any], Any]:
-        shape = self.shape(annotation)
-        return lambda value: shape.dump(value, Budget(), 0)
-
-    def _structure_hook(self, annotation: Any) -> Callable[[Any, Any], Any]:
-        shape = self.shape(annotation)
-        return lambda data, _: shape.load(data)
+    @cached_property
+    def converter(self) -> cattrs.Converter:
+        return StrictConverter(self)
 
     def alternatives(self, annotation: Any) -> list[Any]:
         return alternatives(annotation, self.is_hooked)
@@ -112,14 +132,8 @@ class StrictConverter(cattrs.Converter):
     def _make(self, annotation: Any) -> Shape:
         if self.theirs is not None and self.is_hooked(annotation):
             return Hooked(annotation, self.theirs)
-        make = self._rules.dispatch(origin_of(annotation))
-        if make is None:
-            raise DefinitionError(
-                f"{describe(annotation)} cannot be stored; use an attrs class or a dataclass, "
-                "or register hooks for it on a cattrs converter and pass that as Runtime(converter=...)"
-            )
-        shape: Shape = make(annotation)
-        return shape
+        cls = origin_of(annotation)
+        return next((make for applies, make in _RULES if applies(cls)), _unknown)(annotation)
 
 
 def cache_key(annotation: Any) -> Any:
