@@ -98,9 +98,13 @@ async def cancel(id: str, force: bool, store: str | None, as_json: bool) -> None
 @click.argument("id")
 @click.option("--event", "events", type=(str, str), multiple=True, metavar="NAME JSON", help="Correct a value first.")
 @json_options("input", "A corrected input")
+@click.option("--force", is_flag=True, help="Even after clean-up calls; reject a signal that no worker can read.")
+@click.option("--rematch", is_flag=True, help="Match recorded calls by task and arguments, in any order.")
 async def retry(
     id: str,
     events: tuple[tuple[str, str], ...],
+    force: bool,
+    rematch: bool,
     text: str | None,
     file: BinaryIO | None,
     store: str | None,
@@ -111,17 +115,18 @@ async def retry(
     if text is not None or file is not None:
         corrected[INPUT] = json_given("input", text, file)
     async with existing(store) as client:
-        await (await client.get(id)).retry(corrected)
+        await (await client.get(id)).retry(corrected, force=force, rematch=rematch)
     _confirm(id, "retry", f"run {id!r} is queued to retry what failed", as_json)
 
 
 @command("rewind")
 @click.argument("id")
 @click.argument("state")
-async def rewind(id: str, state: str, store: str | None, as_json: bool) -> None:
+@click.option("--from-start", is_flag=True, help="Take a loop back to its first round, not its latest.")
+async def rewind(id: str, state: str, from_start: bool, store: str | None, as_json: bool) -> None:
     """Have a state, and everything downstream of it, executed again."""
     async with existing(store) as client:
-        await (await client.get(id)).rewind(state)
+        await (await client.get(id)).rewind(state, from_start=from_start)
     _confirm(id, "rewind", f"run {id!r} is queued to go on from {state!r}", as_json)
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import datetime
 from typing import Any, Generic, TypeVar, cast
 
+from asyncflow.client.cancelling import end_by_force
 from asyncflow.client.connection import Connection
 from asyncflow.client.description import MOST_STATES, Description, describe, status_now
 from asyncflow.client.mending import mend
@@ -91,8 +92,9 @@ class Run(Generic[Out]):
         event = as_event(event)
         if event.name == INPUT:
             raise ValueError("a run's input cannot be signalled; correct it with retry(events=...)")
-        record = r.Signalled(event.name, self._encode(event, value))
         key = None if key is None else check_name(key, "a signal's key")
+        typed = event.type is not Any or (self._plan is not None and self._plan.is_typed(event.name))
+        record = r.Signalled(event.name, self._encode(event, value), typed, key)
         ours = await self._connect()
         at = None if delay is None else moment(delay, ours.clock.time(), "delay")
         within = None if connection is None else ours.store.within(connection)
@@ -103,20 +105,29 @@ class Run(Generic[Out]):
     async def cancel(self, *, force: bool = False) -> None:
         """Ask the run and all its descendants to stop. Their clean-up still runs, unless `force` is given.
 
-        It returns once the request is stored; `result()` waits for the end. A finished run is left as it is.
+        It returns once the request is stored; `result()` waits for the end. With `force` the run has ended by then,
+        though its children may still be cleaning up. A finished run is left as it is.
         """
         connection = await self._connect()
         if not await connection.send(self.id, r.Cancelled(force), None, None):
             await connection.row(self.id)
+        elif force:
+            await end_by_force(connection, self.id)
 
-    async def retry(self, events: Mapping[Any, Any] | None = None) -> None:
-        """Run again only what failed. `events` first corrects the values of events, by name or `Event`."""
+    async def retry(
+        self, events: Mapping[Any, Any] | None = None, *, force: bool = False, rematch: bool = False
+    ) -> None:
+        """Run again only what failed. `events` first corrects the values of events, by name or `Event`.
+
+        `force` does so even after clean-up calls, and rejects a signal that blocks the run. `rematch` frees a
+        `ReplayMismatch`, by matching the recorded calls by task and arguments in any order.
+        """
         corrected = {as_event(name).name: self._encode(as_event(name), value) for name, value in (events or {}).items()}
-        await mend(await self._connect(), self.id, r.Retried(corrected), self._plan)
+        await mend(await self._connect(), self.id, r.Retried(corrected, bool(force), bool(rematch)), self._plan)
 
-    async def rewind(self, state: Need) -> None:
-        """Run a top-level state again, and everything downstream of it."""
-        await mend(await self._connect(), self.id, r.Rewound(as_event(state).name), self._plan)
+    async def rewind(self, state: Need, *, from_start: bool = False) -> None:
+        """Run a top-level state again, and everything downstream of it. Of a loop, only the latest round is redone."""
+        await mend(await self._connect(), self.id, r.Rewound(as_event(state).name, not from_start), self._plan)
 
     async def _row(self) -> Row:
         connection = await self._connect()

@@ -37,6 +37,10 @@ class Barrier(Stored):
             self.queue[self.grown] = branch
             self.grown += 1
 
+    def is_newest(self, seq: int) -> bool:
+        """Whether that record is the latest among the results."""
+        return self.outcomes[-8:] == seq.to_bytes(8)
+
     @property
     def reached(self) -> bool:
         return self.quorum is not None and self.successes >= self.quorum
@@ -58,6 +62,11 @@ def note(places: bytearray, seq: int) -> None:
 
 def noted(places: bytearray, index: int) -> int:
     return int.from_bytes(places[index * 8 : index * 8 + 8])
+
+
+def without(places: bytearray, seqs: set[int]) -> bytearray:
+    kept = (places[start : start + 8] for start in range(0, len(places), 8))
+    return bytearray().join(place for place in kept if int.from_bytes(place) not in seqs)
 
 
 def count(places: bytearray) -> int:

@@ -14,12 +14,12 @@ from asyncflow.core.records import encode, verified, with_checksum
 from asyncflow.core.state import RunState
 from asyncflow.errors import StoreError
 
-LAYOUT = 1
+LAYOUT = 2
 """Raise this with any change to `RunState` or `Node` other than a new last field with a default."""
 
 PIECE = 2000
 _TABLES = ("nodes", "first", "unconsumed")
-_DERIVED = ("pending", "active", "failed", "dependents", "waiters", "agenda")
+_DERIVED = ("pending", "active", "failed", "dependents", "waiters", "outputs", "agenda")
 _SCALARS = [name for name in RunState.__struct_fields__ if name not in _TABLES + _DERIVED]
 
 _decode = msgspec.msgpack.Decoder(tuple[int, int, RunState]).decode

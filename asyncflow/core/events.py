@@ -16,13 +16,54 @@ def raise_event(state: RunState, name: str, occurrence: Occurrence) -> None:
         state.unconsumed.setdefault(name, []).append(occurrence)
         if name in state.waiters:
             state.agenda.stirred[name] = None
-    if name in state.first:
+    if name in state.first or not _may_be_first(state, name, occurrence):
         return
     state.first[name] = occurrence
     for path in state.dependents.pop(name, ()):
         node = state.nodes[path]
         node.missing -= 1
         _fire_if_ready(state, node)
+
+
+def _may_be_first(state: RunState, name: str, occurrence: Occurrence) -> bool:
+    """A signal named like a state's result is for waits alone."""
+    if occurrence.typed is None:
+        return True
+    namesake = state.nodes.get(name)
+    return name not in state.outputs and (namesake is None or namesake.output != name)
+
+
+def replace_first(state: RunState, name: str) -> None:
+    """Take back an event's first occurrence. The oldest that is left, if any, takes its place."""
+    del state.first[name]
+    if left := next((each for each in state.unconsumed.get(name, ()) if _may_be_first(state, name, each)), None):
+        state.first[name] = left
+
+
+def withdraw(state: RunState, name: str) -> None:
+    """Drop an event's first occurrence for good. The unfinished states that it fired wait for another."""
+    first = state.first[name]
+    if left := [each for each in state.unconsumed.pop(name, ()) if each.seq != first.seq]:
+        state.unconsumed[name] = left
+    replace_first(state, name)
+    for node in state.top_level():
+        if name in node.needs and node.status in (OPEN, FAILED):
+            node.status, node.settled = PENDING, 0
+    reindex(state)
+
+
+def claim_output(state: RunState, node: Node) -> None:
+    """From now on the event is a state's result. A signal that came earlier stands only if it has fired a state."""
+    name = node.output
+    if name != node.path:
+        state.outputs.add(name)
+    if name in state.first and state.first[name].typed is not None:
+        needing = [each for each in state.top_level() if name in each.needs]
+        if all(each.status == PENDING for each in needing):
+            replace_first(state, name)
+            for each in needing if name not in state.first else ():
+                state.dependents.setdefault(name, []).append(each.path)
+                each.missing += 1
 
 
 def enlist(state: RunState, node: Node) -> None:
@@ -113,10 +154,13 @@ def reindex(state: RunState) -> None:
     """Derive the counters, the indexes and the agenda from the nodes and events alone."""
     state.pending = state.active = 0
     state.dependents, state.waiters, state.agenda = {}, {}, Agenda()
+    state.outputs = set()
     waits, failed = [], []
     for node in state.nodes.values():
+        if node.output and node.output != node.path:
+            state.outputs.add(node.output)
         if node.parent:
-            if node.kind == WAIT and node.status == OPEN:
+            if node.kind == WAIT and node.status == OPEN and not node.aside:
                 waits.append(node)
         elif node.status == PENDING:
             enlist(state, node)

@@ -10,11 +10,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncflow.core import events, repair, tree
+from asyncflow.core import events, reopening, repair, tree
 from asyncflow.core import records as r
 from asyncflow.core.barrier import Barrier, note
 from asyncflow.core.names import ADDED, INPUT, parent_of, root_of
 from asyncflow.core.names import BRANCH as BRANCH_MARK
+from asyncflow.core.names import CALL as CALL_MARK
 from asyncflow.core.records import Occurrence
 from asyncflow.core.state import (
     BRANCH,
@@ -68,18 +69,20 @@ def _add_state(state: RunState, added: r.AddState, creator: str) -> None:
     node.needs, node.output, node.creator = added.needs, added.output, creator
     # A rewind may add the same name again, and that must be new work to the outside world.
     node.round = state.seq if creator else 0
+    events.claim_output(state, node)
     events.enlist(state, node)
 
 
 def _called(state: RunState, record: r.Called) -> None:
     path = record.path
     node = Node(path, parent_of(path), CALL, record.task, record.args, state.seq, OPEN, None, record.keywords)
+    node.harmless = record.harmless
     tree.attach(state, node)
 
 
 def _forked(state: RunState, record: r.Forked) -> None:
     node = Node(record.path, parent_of(record.path), JOIN, record.task, record.args, state.seq)
-    node.barrier = Barrier(record.tolerant, record.quorum)
+    node.barrier, node.harmless = Barrier(record.tolerant, record.quorum), record.harmless
     tree.attach(state, node)
 
 
@@ -113,7 +116,7 @@ def _pulled(state: RunState, record: r.Pulled) -> None:
 
 def _waiting(state: RunState, record: r.Waiting) -> None:
     node = Node(record.path, parent_of(record.path), WAIT, "", (), state.seq)
-    node.needs, node.due, node.fresh = record.events, record.deadline, record.fresh
+    node.needs, node.due, node.fresh, node.harmless = record.events, record.deadline, record.fresh, record.harmless
     tree.attach(state, node)
     events.listen(state, node)
 
@@ -142,12 +145,19 @@ def _done(state: RunState, record: r.Done) -> None:
     if node.kind == BRANCH:
         _branch_ended(state, node, True)
         return
+    if node.barrier is not None and not node.barrier.reached and _keeps_failures(state, node):
+        return
     if node.children:
         tree.forget_children(state, node)
     if node.kind == STATE:
         events.raise_event(state, node.output, Occurrence(state.seq, record.value, node.path, node.task, True))
     else:
         node.args = None
+
+
+def _keeps_failures(state: RunState, join: Node) -> bool:
+    """Branches whose failures were taken as results stay, as the caller may yet raise one and be retried."""
+    return bool(join.children and reopening.failed_branches(state, join))
 
 
 def _returned(state: RunState, record: r.Returned) -> None:
@@ -166,12 +176,14 @@ def _branch_ended(state: RunState, branch: Node, succeeded: bool) -> None:
         return
     note(barrier.outcomes, state.seq)
     state.results += 1
+    if not succeeded:
+        branch.failure = None  # it is in the history
+        return
     tree.forget(state, branch)
-    if succeeded:
-        barrier.successes += 1
-        if barrier.successes == barrier.quorum:
-            for child in state.children(join):
-                tree.cancel(state, child)
+    barrier.successes += 1
+    if barrier.successes == barrier.quorum:
+        for child in state.children(join):
+            tree.cancel(state, child)
 
 
 def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
@@ -209,15 +221,17 @@ def _retrying(state: RunState, record: r.Retrying) -> None:
     node.failures += 1
     node.failure, node.due = record.failure, record.due
     for path in record.reopen:
-        tree.reopen(state, state.nodes[path])
+        reopening.reopen(state, state.nodes[path])
+    tree.release(state, node, record.handling)
 
 
 def _failed(state: RunState, record: r.Failed) -> None:
     node = _settle(state, record.path, FAILED)
     node.failures += 1
     node.failure, node.causes, node.compensated = record.failure, record.causes, record.compensated
+    node.handling = record.handling
     for path in record.reopen:
-        tree.reopen(state, state.nodes[path])
+        reopening.reopen(state, state.nodes[path])
     if node.kind == BRANCH:
         _branch_ended(state, node, False)
     elif node.kind == STATE:
@@ -234,7 +248,7 @@ def _looped(state: RunState, record: r.Looped) -> None:
     node = state.nodes[record.path]
     _grow(state, node, record.growth)
     tree.restart(state, node)
-    node.looped, node.due = record.args, record.due
+    node.looped, node.due, node.earlier_rounds = record.args, record.due, (state.seq, len(node.took or ()))
 
 
 def _woke(state: RunState, record: r.Woke) -> None:
@@ -245,20 +259,20 @@ def _woke(state: RunState, record: r.Woke) -> None:
 
 
 def _signalled(state: RunState, record: r.Signalled) -> None:
-    events.raise_event(state, record.event, Occurrence(state.seq, record.value, checked=True))
+    events.raise_event(state, record.event, Occurrence(state.seq, record.value, checked=True, typed=record.typed))
 
 
 def _rejected(state: RunState, record: r.Rejected) -> None:
     state.rejection = f"a signal {record.event!r} was rejected: {record.reason}"
+    if record.needed:
+        events.withdraw(state, record.event)
     if not record.path:
         return
     wait = state.nodes[record.path]
     if wait.got and state.first.get(record.event) == wait.got[1] and not wait.got[1].source:
         needed = any(record.event in node.needs for node in state.top_level())
         if not needed:
-            del state.first[record.event]
-            if record.event in state.unconsumed:
-                state.first[record.event] = state.unconsumed[record.event][0]
+            events.replace_first(state, record.event)
     events.forget_taken(state, wait)
     wait.status, wait.settled = OPEN, 0
     events.listen(state, wait)
@@ -278,7 +292,9 @@ def _abandoned(state: RunState, record: r.Abandoned) -> None:
 
 
 def _cancelled(state: RunState, record: r.Cancelled) -> None:
+    state.cancelled_by = record.by if not state.cancelled or state.cancelled_by == record.by else None
     state.cancelled = True
+    state.forced |= record.force
     for node in state.top_level():
         tree.cancel(state, node)
         if record.force and node.kind == STATE:
@@ -293,6 +309,11 @@ def _interrupted(state: RunState, record: r.Interrupted) -> None:
 
 def _stopped(state: RunState, record: r.Stopped) -> None:
     node = _settle(state, record.path, STOPPED)
+    node.resumable = record.resumable
+    if record.dropped:
+        tree.forget_children(state, node)
+    if record.undone:
+        state.nodes[node.parent].cleaned_up = True
     if node.kind == BRANCH and (barrier := state.nodes[node.parent].barrier):
         barrier.open -= 1
     elif node.kind == CHILD and not node.parent:
@@ -300,7 +321,7 @@ def _stopped(state: RunState, record: r.Stopped) -> None:
 
 
 def _reopened(state: RunState, record: r.Reopened) -> None:
-    tree.reopen(state, state.nodes[record.path])
+    reopening.reopen(state, state.nodes[record.path])
 
 
 def _amended(state: RunState, record: r.Amended) -> None:
@@ -317,13 +338,27 @@ def _amended(state: RunState, record: r.Amended) -> None:
         tree.restart(state, node)
 
 
+def _matched(state: RunState, record: r.Matched) -> None:
+    parent = state.nodes[parent_of(record.path)]
+    parent.matches = parent.matches or {}
+    parent.matches[parent.path + CALL_MARK + record.key] = record.path
+    if (node := state.nodes.get(record.path)) is not None:
+        node.aside, node.matched = False, state.seq
+        if node.kind == WAIT and node.status == OPEN:
+            events.listen(state, node)
+
+
 def _patched(state: RunState, record: r.Patched) -> None:
     node = state.nodes[record.path]
     node.patches = {**(node.patches or {}), record.name: record.applied}
 
 
-def _for_readers(state: RunState, record: r.Closed | r.Reported) -> None:
-    """Progress changes nothing, and the closing record only restates what the others imply."""
+def _closed(state: RunState, record: r.Closed) -> None:
+    state.closed_as_failed = record.status == "failed"
+
+
+def _reported(state: RunState, record: r.Reported) -> None:
+    """Progress is for readers, and changes nothing."""
 
 
 _RULES: dict[type, Callable[[RunState, Any], None]] = {
@@ -352,7 +387,9 @@ _RULES: dict[type, Callable[[RunState, Any], None]] = {
     r.Patched: _patched,
     r.Retried: repair.retry,
     r.Rewound: repair.rewind,
-    r.Closed: _for_readers,
-    r.Reported: _for_readers,
+    r.Resumed: repair.resume,
+    r.Matched: _matched,
+    r.Closed: _closed,
+    r.Reported: _reported,
     r.Assigned: _assigned,
 }

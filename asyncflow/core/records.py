@@ -46,6 +46,8 @@ class Occurrence(Stored):
     """The task whose return annotation encoded it, if any."""
     checked: bool = False
     """Whether it was known to fit when stored. If it no longer does, the code has changed."""
+    typed: bool | None = None
+    """For a signal, as in `Signalled`."""
 
 
 class AddState(Stored):
@@ -109,6 +111,7 @@ class Called(Stored, tag="called"):
     args: Args
     keywords: tuple[str, ...] = ()
     """The names of the last arguments."""
+    harmless: bool = False
 
 
 class Forked(Stored, tag="forked"):
@@ -119,6 +122,7 @@ class Forked(Stored, tag="forked"):
     quorum: int | None = None
     size: int | None = None
     """How many items its source has, where that is known without reading it."""
+    harmless: bool = False
 
 
 class Pulled(Stored, tag="pulled"):
@@ -136,6 +140,10 @@ class Waiting(Stored, tag="waiting"):
     events: tuple[str, ...]
     deadline: float | None
     fresh: bool = False
+    harmless: bool = False
+    """Always, except in histories of 0.1.0, where a wait after a cancel counted as clean-up."""
+    length: float | None = None
+    """For a timeout: the seconds that its block was given."""
 
 
 class Spawned(Stored, tag="spawned"):
@@ -170,6 +178,8 @@ class Retrying(Stored, tag="retrying"):
     reopen: tuple[str, ...] = ()
     """Calls that were cancelled only because the attempt failed."""
     task: str = ""
+    handling: tuple[str, ...] = ()
+    """Calls that were made on account of the failure, and which the next attempt therefore need not make."""
 
 
 class Failed(Stored, tag="failed"):
@@ -177,9 +187,10 @@ class Failed(Stored, tag="failed"):
     failure: Failure
     reopen: tuple[str, ...] = ()
     causes: tuple[str, ...] = ()
-    """Calls whose failures escaped."""
+    """Calls whose failures escaped. A branch stands for itself and the later failures of its fork."""
     compensated: bool = False
     task: str = ""
+    handling: tuple[str, ...] = ()
 
 
 class Skipped(Stored, tag="skipped"):
@@ -203,6 +214,9 @@ class Woke(Stored, tag="woke"):
 class Signalled(Stored, tag="signalled"):
     event: str
     value: bytes
+    typed: bool | None = None
+    """Whether it fitted a type at its sender. None in histories of 0.1.0, where it may stand for a state's result."""
+    key: str | None = None
 
 
 class Rejected(Stored, tag="rejected"):
@@ -211,6 +225,8 @@ class Rejected(Stored, tag="rejected"):
     event: str
     reason: str
     path: str = ""
+    needed: bool = False
+    """It was the event's first occurrence, and the states that need it go back to waiting for one."""
 
 
 class Abandoned(Stored, tag="abandoned"):
@@ -225,6 +241,14 @@ class Abandoned(Stored, tag="abandoned"):
 
 class Cancelled(Stored, tag="cancelled"):
     force: bool = False
+    by: str | None = None
+    """The run that no longer waits for this one, if that is the cause."""
+
+
+class Resumed(Stored, tag="resumed"):
+    """The run that cancelled this one wants its result after all."""
+
+    by: str
 
 
 class Interrupted(Stored, tag="interrupted"):
@@ -235,6 +259,12 @@ class Interrupted(Stored, tag="interrupted"):
 
 class Stopped(Stored, tag="stopped"):
     path: str
+    resumable: bool = False
+    """For a child run: if the call is reopened, that same run goes on."""
+    undone: bool = False
+    """For a task on another list: it made clean-up calls there."""
+    dropped: bool = False
+    """Its code is gone, so what is beneath it goes without clean-up."""
 
 
 class Reopened(Stored, tag="reopened"):
@@ -247,6 +277,13 @@ class Amended(Stored, tag="amended"):
     path: str
     args: Args | None
     keywords: tuple[str, ...] = ()
+
+
+class Matched(Stored, tag="matched"):
+    """In a state with calls set aside, the call made under `key` is from now on the one at `path`."""
+
+    path: str
+    key: str
 
 
 class Patched(Stored, tag="patched"):
@@ -262,10 +299,14 @@ class Reported(Stored, tag="progress"):
 
 class Retried(Stored, tag="retried"):
     events: dict[str, bytes] = {}
+    force: bool = False
+    rematch: bool = False
 
 
 class Rewound(Stored, tag="rewound"):
     path: str
+    this_round: bool = False
+    """The state's earlier rounds stand."""
 
 
 class Closed(Stored, tag="closed"):
@@ -276,6 +317,10 @@ class Closed(Stored, tag="closed"):
     repairs: int = 0
     growth: Growth | None = None
     """What an assigned run hands back to its origin."""
+    by: str | None = None
+    """For a cancelled run: the run that alone cancelled it."""
+    undone: bool = False
+    """For a cancelled run: one of its states made clean-up calls."""
 
 
 Opening = Called | Forked | Waiting | Spawned
@@ -298,10 +343,12 @@ Record = (
     | Rejected
     | Abandoned
     | Cancelled
+    | Resumed
     | Interrupted
     | Stopped
     | Reopened
     | Amended
+    | Matched
     | Patched
     | Retried
     | Rewound

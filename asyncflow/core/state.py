@@ -77,15 +77,31 @@ class Node(Stored):
     got: tuple[str, Occurrence] | None = None
     took: list[tuple[str, Occurrence]] | None = None
     """What the waits beneath a top-level state consumed from other states. A rewind gives it back."""
+    earlier_rounds: tuple[int, int] = (0, 0)
+    """When its current round of `again` began, and how much of `took` is from before."""
+
+    harmless: bool = False
+    cleaned_up: bool = False
+    """It made calls after it was told of a cancel, which may have undone its earlier ones."""
+    handling: tuple[str, ...] = ()
+    """The calls that it made on account of its failure."""
+    forced: bool = False
+    """Reopened by `run.retry(force=True)`, which a child run must be too."""
+    resumable: bool = False
+    resumed: int = 0
+    """When a cancelled child run was last wanted again."""
+
+    aside: bool = False
+    """A call that reruns need not make. It has lost its key, and goes to whichever call is like it."""
+    matched: int = 0
+    matches: dict[str, str] | None = None
+    """The paths of its calls, by the paths that their keys would give, where `Matched` has said so."""
+    renewed: int = 0
+    """When calls of its were last forgotten or set aside. Those made since have other idempotency keys."""
 
     @property
     def runs_a_task(self) -> bool:
         return self.kind <= JOIN
-
-    @property
-    def cleaned_up(self) -> bool:
-        """It made calls after it was told of a cancel, which may have undone its earlier ones."""
-        return 0 < self.interrupted < self.last_call
 
 
 class Agenda(msgspec.Struct):
@@ -111,12 +127,19 @@ class RunState(msgspec.Struct):
     result: tuple[str, ...] = ()
     result_named: bool = False
     cancelled: bool = False
+    cancelled_by: str | None = None
+    forced: bool = False
+    """It was cancelled by force, so it does not wait for its children."""
     repairs: int = 0
+    closed_as_failed: bool = False
+    """Since its last repair. A failed run closes again after each signal, and that is no news."""
     results: int = 0
     """How many branch outcomes and queued branches the barriers refer to."""
 
     rejection: str = ""
     """Why the last signal to be rejected was."""
+    rejectable: list[int] = []
+    """Typed signals that a forced retry has given up on, if they cannot be read."""
 
     nodes: dict[str, Node] = {}
     first: dict[str, Occurrence] = {}
@@ -128,6 +151,8 @@ class RunState(msgspec.Struct):
     failed: list[str] = []
     dependents: dict[str, list[str]] = {}
     waiters: dict[str, dict[str, None]] = {}
+    outputs: set[str] = set()
+    """The events of those states whose results have another name than they do."""
     agenda: Agenda = msgspec.field(default_factory=Agenda)
 
     def children(self, node: Node) -> list[Node]:

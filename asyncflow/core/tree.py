@@ -1,9 +1,11 @@
-"""Changes to a whole subtree: forgetting it, cancelling it, and opening it again."""
+"""Changes to a whole subtree: attaching it, forgetting it, setting it aside and cancelling it."""
+
+from collections.abc import Iterable
 
 from asyncflow.core.barrier import count
 from asyncflow.core.events import stop_listening
 from asyncflow.core.names import show
-from asyncflow.core.state import BRANCH, CHILD, FAILED, OPEN, STOPPED, WAIT, Node, RunState
+from asyncflow.core.state import CHILD, OPEN, STOPPED, WAIT, Node, RunState
 
 
 def attach(state: RunState, node: Node) -> None:
@@ -13,7 +15,9 @@ def attach(state: RunState, node: Node) -> None:
     parent.children[node.path] = None
     parent.last_call = state.seq
     # Clean-up may get the path of a call that had begun, unrecorded, before a crash. It must not get its key too.
-    node.round = parent.interrupted
+    node.round = parent.interrupted if parent.interrupted > parent.renewed else parent.renewed
+    if parent.interrupted and not node.harmless:
+        parent.cleaned_up = True
     state.nodes[node.path] = node
 
 
@@ -44,6 +48,8 @@ def _orphan(state: RunState, child: Node) -> None:
 def forget(state: RunState, node: Node) -> None:
     if node.children:
         forget_children(state, node)
+    if node.barrier is not None:
+        state.results -= count(node.barrier.outcomes) + len(node.barrier.queue)
     del state.nodes[node.path]
     if siblings := node.parent and state.nodes[node.parent].children:
         del siblings[node.path]
@@ -53,10 +59,31 @@ def restart(state: RunState, node: Node) -> None:
     """The one reset: the node begins afresh, with no calls behind it and new idempotency keys."""
     forget_children(state, node)
     node.round = state.seq
-    node.failures = node.last_call = node.interrupted = 0
-    node.due = node.patches = node.failure = None
-    node.cancelled = node.amended = node.compensated = False
-    node.causes = ()
+    node.failures = node.last_call = node.interrupted = node.renewed = node.resumed = 0
+    node.due = node.patches = node.failure = node.matches = None
+    node.cancelled = node.amended = node.compensated = node.cleaned_up = node.resumable = False
+    node.causes = node.handling = ()
+
+
+def set_aside(state: RunState, caller: Node, calls: Iterable[Node]) -> None:
+    """The calls keep their outcomes and lose their keys. A wait among them takes nothing until it is matched."""
+    caller.renewed = state.seq
+    for call in calls:
+        call.aside, call.matched = True, 0
+        if call.kind == WAIT:
+            stop_listening(state, call)
+    nodes, matches = state.nodes, caller.matches or {}
+    caller.matches = {key: path for key, path in matches.items() if path in nodes and not nodes[path].aside} or None
+
+
+def release(state: RunState, caller: Node, paths: Iterable[str]) -> None:
+    """The caller's next attempt need not make these calls. Those that may be repeated are forgotten altogether."""
+    if calls := [state.nodes[path] for path in paths if path in state.nodes]:
+        for call in calls:
+            if call.harmless:
+                stop_listening(state, call)
+                forget(state, call)
+        set_aside(state, caller, [call for call in calls if not call.harmless])
 
 
 def cancel(state: RunState, top: Node) -> None:
@@ -72,59 +99,3 @@ def cancel(state: RunState, top: Node) -> None:
             stop_listening(state, node)
             node.status = STOPPED
         nodes.extend(state.children(node))
-
-
-def _open(state: RunState, node: Node) -> None:
-    if node.kind == BRANCH and node.status != OPEN:
-        barrier = state.nodes[node.parent].barrier
-        assert barrier is not None
-        barrier.open += 1
-    node.status, node.settled = OPEN, 0
-
-
-def reopen(state: RunState, call: Node) -> None:
-    """Undo the abandonment of a call, so that the next attempt goes on with it."""
-    call.abandoned = 0
-    if call.kind == WAIT:
-        forget(state, call)
-    elif call.status == FAILED:
-        if not compensated(state, call):
-            repair(state, call)
-    elif call.cancelled and call.status in (OPEN, STOPPED):
-        if call.kind == CHILD or call.cleaned_up:
-            restart(state, call)
-            call.held = call.looped = None
-        else:
-            # A fork's source is stopped with no record of its own, after the last call that it made.
-            told = call.interrupted or (call.last_call if call.barrier else state.seq)
-            call.cancelled, call.interrupted = False, 0
-            for child in state.children(call):
-                if child.abandoned > told or (child.cancelled and not child.abandoned and child.status != FAILED):
-                    reopen(state, child)
-        _open(state, call)
-
-
-def _escaped(state: RunState, failed: Node) -> list[Node]:
-    """A failed node, and every failure beneath it that caused its own."""
-    found = [failed]
-    for node in found:
-        paths = node.barrier.failed if node.barrier else node.causes
-        found.extend(state.nodes[path] for path in paths if path in state.nodes)
-    return found
-
-
-def compensated(state: RunState, failed: Node) -> Node | None:
-    """A node that made further calls on account of the failure, if there is one."""
-    return next((node for node in _escaped(state, failed) if node.compensated), None)
-
-
-def repair(state: RunState, failed: Node) -> None:
-    for node in _escaped(state, failed):
-        if node.kind == WAIT:
-            forget(state, node)
-            continue
-        _open(state, node)
-        node.failures, node.due, node.causes, node.repaired = 0, None, (), True
-        node.cancelled, node.interrupted = False, 0
-        if node.barrier:
-            node.barrier.failed = []

@@ -1,6 +1,7 @@
 """When a run is over, and with what result."""
 
 from asyncflow.core.records import Closed, Failure
+from asyncflow.core.repair import is_undone
 from asyncflow.core.state import RunState
 
 
@@ -9,7 +10,7 @@ def verdict(state: RunState) -> Closed | None:
     if state.active:
         return None
     if state.cancelled:
-        return Closed("cancelled")
+        return Closed("cancelled", by=state.cancelled_by, undone=is_undone(state))
     if state.failed:
         return Closed("failed", failure=state.nodes[state.failed[0]].failure, repairs=state.repairs)
     if state.pending or not state.declared:

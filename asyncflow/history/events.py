@@ -63,7 +63,7 @@ class HistoryEvent(msgspec.Struct, frozen=True, gc=False):
 def _plain(value: Any, codec: Codec) -> Any:
     if isinstance(value, r.Stored):
         value = msgspec.structs.asdict(value)
-        value |= {name: [*map(show, value[name])] for name in ("reopen", "causes") if name in value}
+        value |= {name: [*map(show, value[name])] for name in ("reopen", "causes", "handling") if name in value}
     if isinstance(value, dict):
         return {name: _plain(each, codec) for name, each in value.items()}
     if isinstance(value, list | tuple):

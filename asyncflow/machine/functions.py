@@ -7,7 +7,7 @@ not when it is first awaited.
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from datetime import datetime
 from typing import Any, Never, TypeVar, cast, overload
 
@@ -15,10 +15,11 @@ import attrs
 
 from asyncflow.clock import Duration, moment
 from asyncflow.core.names import check_name
-from asyncflow.machine.context import Current, context
+from asyncflow.machine.context import CONTEXT, Current, context
 from asyncflow.machine.event import Event
 from asyncflow.machine.machine import Machine
-from asyncflow.machine.task import Need, Task, as_event, as_needs
+from asyncflow.machine.partials import Target, for_branches, for_state
+from asyncflow.machine.task import Need, as_event, as_needs
 
 T = TypeVar("T")
 In = TypeVar("In")
@@ -31,6 +32,20 @@ def current() -> Current:
 def sleep(duration: Duration | datetime, /, key: str | None = None) -> Coroutine[Any, Any, None]:
     """Sleep for a while or until a moment. The timer survives restarts, and the run may leave memory."""
     return context("sleep").sleep(duration, key)
+
+
+def now() -> Coroutine[Any, Any, datetime]:
+    """The time on the runtime's clock, in UTC. It is recorded, so every rerun gets the same."""
+    return context("now").now()
+
+
+def keyed(name: str) -> AbstractContextManager[None]:
+    """Count and check the calls in this block under `name`, so that any asyncio task of a state can make them.
+
+    Outside a run it does nothing, as tasks there are plain functions.
+    """
+    name, found = check_name(name, "the name given to keyed()"), CONTEXT.get()
+    return nullcontext() if found is None else found.keyed(name)
 
 
 @overload
@@ -90,14 +105,15 @@ def resource(kind: Callable[..., T]) -> T:
     return cast(T, context("resource").resource(kind))
 
 
-def add_branch(task: Task[..., Any], item: Any, *shared: Any) -> None:
+def add_branch(task: Target[Any], item: Any, *shared: Any) -> None:
     """Add `task(item, *shared)` to the nearest enclosing join, if the enclosing branch succeeds."""
+    task, shared = for_branches(task, shared, "add_branch")
     context("add_branch").add_branch(task, (item, *shared))
 
 
 def add_state(
     name: str,
-    task: Task[..., T],
+    task: Target[T],
     *args: Any,
     needs: Need | Iterable[Need] = (),
     output: Event[Any] | str | None = None,
@@ -105,6 +121,7 @@ def add_state(
     """Add a top-level state, if the caller succeeds. It gets `args` and then its needs' values."""
     raised = as_event(name if output is None else output).name
     names = tuple([as_event(need).name for need in as_needs(needs)])
+    task, args = for_state(task, args, len(names))
     context("add_state").add_state(check_name(name, "a state's name"), task, args, names, raised)
     return Event(raised, task.hints.get("return", Any))
 

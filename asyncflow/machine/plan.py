@@ -6,7 +6,7 @@ from typing import Any
 from asyncflow.codec import Codec
 from asyncflow.core.names import INPUT
 from asyncflow.core.records import Closed, Declared, Occurrence, Returned
-from asyncflow.core.state import OPEN, PENDING, RunState
+from asyncflow.core.state import BRANCH, CALL, JOIN, OPEN, PENDING, Node, RunState
 from asyncflow.errors import DefinitionError, EncodingError
 from asyncflow.machine import validation
 from asyncflow.machine.event import Event
@@ -17,6 +17,15 @@ from asyncflow.machine.task import Task
 Overrides = Mapping[Task[..., Any], Callable[..., Any]]
 
 NULL = b"null"
+
+
+def _is_due(state: RunState, node: Node) -> bool:
+    """Whether a rerun must come back to the node. It need not make a call that does not bind."""
+    while node.parent:
+        if node.aside or node.harmless or (node.repaired and node.kind != BRANCH):
+            return False
+        node = state.nodes[node.parent]
+    return True
 
 
 class Plan:
@@ -107,13 +116,30 @@ class Plan:
                 task = other.tasks.get(name[len(other.name) + 1 :])
         return None if task is None else self.signature(task)
 
+    def is_harmless(self, node: Node) -> bool:
+        """By the history, or by today's code."""
+        if node.harmless or node.kind not in (CALL, JOIN):
+            return node.harmless
+        return (signature := self.find(node.task)) is not None and signature.task.harmless
+
+    def lacks(self, task: str) -> str:
+        return (
+            f"the code here lacks the task {task!r} of machine {self.name!r}, which the run needs; "
+            f"keep it under that name, with name= if its function is renamed"
+        )
+
     def missing(self, state: RunState) -> str | None:
         """What the run still needs that today's code lacks."""
         for node in state.nodes.values():
             unfinished = node.status == OPEN or (node.status == PENDING and not state.cancelled)
-            if unfinished and node.runs_a_task and self.find(node.task) is None:
-                return f"the code here lacks the task {node.task!r} of machine {self.name!r}, which the run needs"
+            if unfinished and node.runs_a_task and self.find(node.task) is None and _is_due(state, node):
+                return self.lacks(node.task)
         return None
+
+    def is_typed(self, name: str) -> bool:
+        """Whether the machine says what the event's values are."""
+        wanted = [signature.form(slot).annotation for signature, slot in self._consumers.get(name, ())]
+        return any(each is not Any for each in (self.types.get(name, Any), *wanted))
 
     def encode_input(self, value: object) -> bytes:
         consumers = self._consumers.get(INPUT, ())

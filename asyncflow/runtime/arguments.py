@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from asyncflow.core.names import INPUT
-from asyncflow.core.records import Args, Occurrence
-from asyncflow.core.state import Node
+from asyncflow.core.names import INPUT, storable
+from asyncflow.core.records import Args, Occurrence, Rejected
+from asyncflow.core.state import OPEN, STATE, Node
 from asyncflow.errors import DefinitionError, EncodingError
 from asyncflow.machine.plan import NULL
 from asyncflow.machine.signature import Signature
@@ -45,6 +45,8 @@ def of_state(run: Resident, node: Node, signature: Signature) -> list[Any]:
             try:
                 values.append(run.plan.read(name, occurrence, form.annotation))
             except EncodingError as error:
+                if occurrence.typed:
+                    raise run.unreadable(name, signature.misfit(slot, error)) from None
                 if node.children or _has_changed(run, name, occurrence):
                     raise run.stale(node.path, signature.misfit(slot, error)) from None
                 raise EncodingError(
@@ -52,6 +54,26 @@ def of_state(run: Resident, node: Node, signature: Signature) -> list[Any]:
                     f"of state {node.path!r}: {error}"
                 ) from None
     return values
+
+
+def rejectable_need(run: Resident) -> tuple[Rejected, int] | None:
+    """A signal that has fired a state, cannot be read, and has been given up on by a forced retry, and its place."""
+    state = run.state
+    for node in state.top_level():
+        signature = run.plan.find(node.task) if node.kind == STATE and node.status == OPEN else None
+        if (
+            signature is None
+            or node.looped is not None
+            or not signature.accepts(len(node.args or ()) + len(node.needs))
+        ):
+            continue
+        for slot, name in enumerate(node.needs, len(node.args or ())):
+            if (occurrence := state.first[name]).seq in state.rejectable:
+                try:
+                    run.plan.read(name, occurrence, signature.form(slot).annotation)
+                except EncodingError as error:
+                    return Rejected(name, storable(str(error)), needed=True), occurrence.seq
+    return None
 
 
 def _has_changed(run: Resident, name: str, occurrence: Occurrence) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +87,8 @@ class Attempt(Scope):
                     return self._finish(None)
             CONTEXT.set(self)
             self._began = True
+            if (ambient := sys.exception()) is not None:
+                self.ambient = ambient
             if host.telemetry is not None:
                 carrier = None if self.parent else run.state.trace or {}
                 observed = host.telemetry.attempt_began(run.plan.name, signature.name, self, carrier)
@@ -112,6 +115,8 @@ class Attempt(Scope):
                 run.is_doomed()
             if observed is not None:
                 observed(self._outcome(error), error)
+            if node.renewed:
+                self.open_calls()
             if self.calls is not None and (forgotten := await self.calls.drain()) and error is None:
                 error = _Refused(UsageError(f"the call {forgotten!r} was never awaited"))
             if run.fenced:

@@ -1,6 +1,7 @@
 """The durable calls of one attempt: their keys, their outcomes, and what becomes of those left over.
 
 - A call is identified by its key. If the history has it, the rerun gets what was recorded.
+- A new call does not begin ahead of a recorded one (`binding`).
 - Cancelling an await abandons the call: it is cancelled, and no rerun hears of it.
 - The attempt does not settle until every call beneath it has.
 """
@@ -12,16 +13,19 @@ import contextvars
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncflow.core import records as r
-from asyncflow.core.names import CALL, check_name, show
-from asyncflow.core.state import DONE, FAILED, OPEN, STOPPED, WAIT, Node
+from asyncflow.core.names import CALL, show
+from asyncflow.core.state import BRANCH, DONE, FAILED, OPEN, STOPPED, WAIT, Node
 from asyncflow.errors import EncodingError, UsageError
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime import failures
-from asyncflow.runtime.idleness import is_blocked
+from asyncflow.runtime.binding import Binding
+from asyncflow.runtime.idleness import Durable, handled_by, is_blocked
+from asyncflow.runtime.keys import Keys
+from asyncflow.runtime.matching import Fits, Matching
 from asyncflow.runtime.turns import Load, Turns, Waiter
 from asyncflow.waiting import resolve
 
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=Coroutine[Any, Any, Any] | None)
 
 MAX_DEPTH = 1000
+_HOLD_SECONDS = 3.0
+"""How long a helper task's new call waits for the state, if that is busy with other things, to catch up."""
 _KINDS = ("state", "call", "branch", "fork", "wait", "child run")
 
 
@@ -38,7 +44,8 @@ class Calls:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.run = scope, scope.run
         self.turns = Turns(scope)
-        self.made = 0
+        self.keys = Keys(scope.node.path)
+        self.handlers = failures.Handlers(scope.ambient)
         self.refused = False
         """A call has been held back because the state is owed a cancel."""
         self.live: dict[str, Callable[[], None] | None] = {}
@@ -49,13 +56,21 @@ class Calls:
         """Timeouts whose blocks made calls and ended well. A retry replays those, and must not time them anew."""
         self.leaving: set[object] = set()
         """Streamed forks whose loops have been left, and that are yet to be abandoned."""
-        self._prefix = scope.node.path + CALL
-        self._counts: dict[str, int] = {}
-        self._used: dict[str, str | None] = {}
-        """The paths that have been taken, each with the label of its default key if it has one."""
+        self.on_new_call: list[Callable[[], None]] = []
+        """Timeouts that are being replayed, and must run again if their blocks go further."""
+        self.binding: Binding | None = None
+        self._matching = Matching(self.run, scope.node) if scope.node.renewed else None
+        self._held = 0
+        if scope.node.children:
+            recorded = [node for node in self.run.state.children(scope.node) if node.kind != BRANCH and not node.aside]
+            self.binding = Binding(scope.node, recorded, self.keys, self.run.plan.is_harmless)
         self._unstarted: dict[str, Coroutine[Any, Any, Any] | None] = {}
         self._watchers: dict[asyncio.Future[None], str | None] = {}
         self._postponed: list[str] = []
+
+    @property
+    def made(self) -> int:
+        return self.keys.count
 
     def reserve(self, label: str, key: str | None) -> str:
         """The path of a call that is being made."""
@@ -65,26 +80,16 @@ class Calls:
                 f"state {scope.state!r} called {label!r} off the runtime's loop; only an async task "
                 f"on that loop can make durable calls"
             )
-        if key is not None:
-            path = self._prefix + check_name(key, "a call's key")
-        elif asyncio.current_task(loop) is scope.task or scope.closed or self.run.fenced:
-            number = self._counts.get(label, 0)
-            self._counts[label] = number + 1
-            path = f"{self._prefix}{label}#{number}"
-        else:
-            raise UsageError(
-                f"state {scope.state!r} called {label!r} without a key from an asyncio task other than its own, "
-                f"where a rerun could mix up the order; pass a key, as in task.options(key=...), "
-                f"or make the helper a task"
-            )
-        if path in self._used:
-            raise UsageError(f"state {scope.state!r} used the key {path.removeprefix(self._prefix)!r} twice")
         if scope.depth >= MAX_DEPTH:
             raise UsageError(f"calls are nested more than {MAX_DEPTH} deep at {label!r}; loop with again() instead")
-        self._used[path] = label if key is None else None
-        self.made += 1
-        if (handling := sys.exception()) is not None:
-            failures.mark_answered(handling)
+        own = asyncio.current_task(loop) is scope.task
+        try:
+            path = self.keys.take(label, key, own or scope.closed or self.run.fenced)
+        except UsageError as error:
+            raise UsageError(f"state {scope.state!r} {error}") from None
+        handled = sys.exception()
+        if handled is not None or not own or self.handlers.unwinding:
+            self.handlers.note(path, handled, None if own else handled_by(scope.task))
         return path
 
     def promise(self, path: str, call: C) -> C:
@@ -93,38 +98,84 @@ class Calls:
         return call
 
     def is_replaying(self) -> bool:
-        return any(path not in self._used for path in self.turns.unasked)
+        return self.binding is not None and not all(map(self.binding.was_made, self.turns.unasked))
 
-    async def enter(self, path: str, kind: int) -> Node | None:
-        """The node of a call that is being awaited, if the history has one."""
-        scope, run = self.scope, self.run
-        self._unstarted.pop(path, None)
+    async def enter(self, fresh: r.Opening, kind: int, fits: Fits | None = None) -> Node | None:
+        """The node of a call that is being awaited, if the history has one. If not, `fresh` is ready to be written."""
+        scope, run, key = self.scope, self.run, fresh.path
+        self._unstarted.pop(key, None)
         if scope.closed or run.fenced:
             raise asyncio.CancelledError
-        node = run.state.nodes.get(path)
+        if self._matching is not None:
+            fresh.path = await self._matching.path_of(fresh, self.keys.taken[key][1], fits)
+        node = run.state.nodes.get(fresh.path)
+        if node is None and self.binding is not None:
+            if kind != WAIT and not getattr(fresh, "harmless", False) and self._skipped(key):
+                await self._hold(key)
+            for callback in list(self.on_new_call):
+                callback()
         if scope.node.cancelled:
             if not scope.told and (node is None or 0 < scope.node.interrupted < node.added):
-                await self._refuse(path)
+                await self._refuse(key)
             if node is None:
                 await run.durable()  # or a crash could forget that clean-up had begun
-                if scope.closed:
-                    raise asyncio.CancelledError
+        if scope.closed or run.fenced:
+            raise asyncio.CancelledError
         if node is not None and node.kind != kind:
-            raise run.mismatch(path, f"it was a {_KINDS[node.kind]} and is now a {_KINDS[kind]}")
+            raise run.mismatch(node.path, f"it was a {_KINDS[node.kind]} and is now a {_KINDS[kind]}")
         return node
 
-    async def _refuse(self, path: str) -> None:
+    def _skipped(self, key: str) -> str | None:
+        position, label, group = self.keys.taken[key]
+        if label is None or self.binding is None or not self.scope.checks_calls():
+            return None
+        return self.binding.skipped(group, position)
+
+    async def _hold(self, key: str) -> None:
+        """A new call is ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
+        loop = self.run.host.loop
+        deadline = loop.time() + _HOLD_SECONDS
+
+        def judge() -> None:
+            if waiter.future.done():
+                return
+            if (skipped := self._skipped(key)) is None:
+                waiter.future.set_result(None)
+            elif loop.time() > deadline or self._is_stuck():
+                recorded = skipped.rpartition(CALL)[2]
+                self.run.mismatch(key, f"this call is new, and would begin ahead of the recorded call {recorded!r}")
+            else:
+                loop.call_later(0.02, self.turns.defer, judge)
+
+        waiter = self._stand_by(key)
+        self.turns.defer(judge)
+        self._held += 1
+        try:
+            await waiter.future
+        except asyncio.CancelledError:
+            self.keys.give_back(key)
+            raise
+        finally:
+            self._held -= 1
+            self.forget(waiter)
+
+    async def _refuse(self, key: str) -> None:
         """The cancel lands at this await, and the clean-up gets the key as it did the first time."""
-        if (label := self._used.pop(path)) is not None:
-            self._counts[label] -= 1
+        self.keys.give_back(key)
         self.refused = True
         self.scope.on_cancel()
-        waiter = self.turns.waiting[path] = Waiter(path, 0, self.run.host.loop.create_future(), None, None)
-        waiter.offered = True
+        waiter = self._stand_by(key)
         try:
             await waiter.future
         finally:
             self.forget(waiter)
+
+    def _stand_by(self, key: str) -> Waiter:
+        """A waiter that no outcome will ever be offered to."""
+        loop = self.run.host.loop
+        path = key + CALL  # no node's path ends so
+        waiter = self.turns.waiting[path] = Waiter(path, 0, loop.create_future(), asyncio.current_task(), None, True)
+        return waiter
 
     def forget(self, waiter: Waiter) -> None:
         waiter.future.cancel()
@@ -260,29 +311,37 @@ class Calls:
         except EncodingError as error:
             raise self.run.stale(outcome.path, error) from None
 
-    def failure(self, path: str, failure: r.Failure, raises: tuple[type[Exception], ...]) -> BaseException:
+    def failure(
+        self, path: str, failure: r.Failure, raises: tuple[type[Exception], ...], streamed: bool = False
+    ) -> BaseException:
         try:
             error = failures.revive(failure, raises, self.run.host.codec)
         except EncodingError as misfit:
             return self.run.stale(path, misfit)
-        return failures.mark(error, failures.Origin(path, self.made, failure))
+        return failures.mark(error, failures.Origin(path, self.scope.node.path, self.made, failure, streamed=streamed))
 
-    def is_working(self) -> bool:
-        """Whether the state's own task is busy with something other than its calls."""
-        if not self.turns.quiet or self.scope.task is None:
-            return False
-        awaited = {w.future: w.task for w in self.turns.waiting.values()} | dict.fromkeys(self._watchers)
-        return not is_blocked(self.scope.task, awaited, False)
+    def is_working(self, task: asyncio.Task[Any] | None) -> bool:
+        """Whether a task of the state's is busy with something other than its calls."""
+        return self.turns.quiet and task is not None and not is_blocked(task, self._awaited(self.turns.waiting), False)
+
+    def _awaited(self, paths: Iterable[str]) -> Durable:
+        waiters = [self.turns.waiting[path] for path in paths]
+        return {waiter.future: waiter.task for waiter in waiters} | dict.fromkeys(self._watchers)
+
+    def _will_end(self, waiter: Waiter) -> bool:
+        """An abandoned call waits for whatever cancelled it the first time, which may be a timer of the loop's."""
+        node = self.run.state.nodes.get(waiter.path)
+        return node is not None and (waiter.leaving or not node.abandoned)
+
+    def _is_stuck(self) -> bool:
+        paths = [path for path, each in self.turns.waiting.items() if path.endswith(CALL) or self._will_end(each)]
+        return self.scope.task is None or is_blocked(self.scope.task, self._awaited(paths), False)
 
     def is_idle(self) -> bool:
-        if not self.turns.quiet or self.leaving or self.scope.task is None:
+        if not self.turns.quiet or self.leaving or self._held or self.scope.task is None:
             return False
-        nodes = self.run.state.nodes
-        # An abandoned call waits for whatever cancelled it the first time, which may be a timer of the loop's.
-        waiters = [
-            w for w in self.turns.waiting.values() if w.path in nodes and (w.leaving or not nodes[w.path].abandoned)
-        ]
-        return is_blocked(self.scope.task, {w.future: w.task for w in waiters} | dict.fromkeys(self._watchers), True)
+        paths = [path for path, waiter in self.turns.waiting.items() if self._will_end(waiter)]
+        return is_blocked(self.scope.task, self._awaited(paths), True)
 
     def stop(self) -> None:
         self.turns.stop()
@@ -293,6 +352,7 @@ class Calls:
         """Cancel what is left and wait for it to end. Gives a call that was never awaited, if there is one.
 
         `for_good` counts the unfinished calls of earlier attempts, which this one did not reach, as left too.
+        Those that were set aside and have found no match always are.
         """
         run, forgotten = self.run, None
         if self._unstarted:
@@ -312,6 +372,10 @@ class Calls:
         if self._postponed or for_good:
             dormant = [*self._postponed, *self.turns.unasked] if for_good else self._postponed
             leftovers += [path for path in dormant if path in nodes and nodes[path].status == OPEN]
+        if self._matching is not None:
+            leftovers += [
+                node.path for node in run.state.children(self.scope.node) if node.aside and node.status == OPEN
+            ]
         self.turns.stop()
         for path in leftovers:
             if path in nodes:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from asyncflow.client.cancelling import cancel_child
 from asyncflow.client.committer import back_off
 from asyncflow.client.connection import fresh_id
 from asyncflow.client.mending import mend
@@ -25,6 +26,7 @@ from asyncflow.machine.context import Call
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Plan
 from asyncflow.runtime.calls import Calls
+from asyncflow.stores.protocol import UNLISTED
 from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
@@ -49,8 +51,9 @@ async def _child(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: b
 
 async def spawn(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bool) -> tuple[Node, Any]:
     """The call's node, and the record that ended it."""
-    run, path, codec = calls.run, spawned.path, calls.run.host.codec
-    node = await calls.enter(path, CHILD)
+    run, codec = calls.run, calls.run.host.codec
+    node = await calls.enter(spawned, CHILD)
+    path = spawned.path
     if node is None:
         run.write(spawned)
         node = run.state.nodes[path]
@@ -144,7 +147,10 @@ class ChildRun:
             if created and not cancelled:
                 return None
         if cancelled:
-            await host.send(id, r.Cancelled(), "cancelled with its parent", None)
+            await self._run.durable()  # or after a crash the call would find its child cancelled, and not know why
+            await cancel_child(host, self._run.id, id, node)
+            if self._run.state.forced:
+                return r.Stopped(node.path)
         closed = self.completion or await host.ending(await host.row(id))
         if closed is None:
             return None
@@ -152,19 +158,34 @@ class ChildRun:
             # Even if a cancel came too late, or a retry of the caller would do the child's work again.
             return r.Returned(node.path, closed.outputs, closed.single, closed.growth)
         if node.cancelled:
-            # A failed child has yet to read the cancel, but has nothing to clean up.
-            return r.Stopped(node.path) if cancelled else None
+            return self._stopped(closed) if cancelled else None
+        if closed.failure is None and node.resumed and closed.by == self._run.id:
+            return await self._mend(r.Resumed(closed.by), closed)
         if closed.failure is None:
             return self._failed("RunCancelled", f"the child run {id!r} was cancelled")
         if node.repaired and node.failure is not None and node.failure.repairs == closed.repairs:
-            try:
-                await mend(host, id, r.Retried(), plan)
-                return None
-            except (UsageError, RunFinished) as refusal:
-                if await host.ending(await host.row(id)) != closed:
-                    return await self._look()  # someone else has mended it meanwhile
-                return self._failed("UsageError", str(refusal), closed.repairs)
+            return await self._mend(r.Retried(force=node.forced), closed)
         return r.Failed(node.path, msgspec.structs.replace(closed.failure, repairs=closed.repairs))
+
+    def _stopped(self, closed: r.Closed) -> r.Stopped | None:
+        node = self._node
+        if not node.parent:
+            return r.Stopped(node.path)
+        if closed.status == "failed":
+            return None  # it has yet to read the cancel, which must not still be on its way when the call goes on
+        # One that has cleaned up begins afresh: as a new run, or under the id that it was given.
+        resumable = closed.by == self._run.id and (not closed.undone or node.child_id is not None)
+        return r.Stopped(node.path, resumable, closed.undone and UNLISTED in node.task)
+
+    async def _mend(self, repair: r.Retried | r.Resumed, closed: r.Closed) -> r.Record | None:
+        host, id = self._host, self._id
+        try:
+            await mend(host, id, repair, host.catalogue.by_name.get(self._node.task))
+        except (UsageError, RunFinished) as refusal:
+            if await host.ending(await host.row(id)) != closed:
+                return await self._look()  # someone else has mended it meanwhile
+            return self._failed("UsageError", str(refusal), closed.repairs)
+        return None
 
     def _failed(self, type: str, message: str, repairs: int | None = None) -> r.Failed:
         return r.Failed(self._node.path, r.Failure(type, storable(message), "", show(self._node.path), repairs=repairs))

@@ -1,5 +1,6 @@
 """From an exception to a stored failure, and back."""
 
+import asyncio
 import contextlib
 import traceback
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from asyncflow.core.records import Failure
 from asyncflow.errors import EncodingError, TaskFailed
 
 _ORIGIN = "__asyncflow_origin__"
-_ANSWERED = "__asyncflow_answered__"
+_HANDLED = "__asyncflow_handled__"
 
 
 @attrs.frozen
@@ -20,11 +21,14 @@ class Origin:
     """The durable call that an exception came out of."""
 
     path: str
+    caller: str
     calls_made: int
     """By its caller, at that moment."""
     failure: Failure | None = None
     own: bool = False
     """A durable timeout is the state's own error, and so its `Retry` covers it."""
+    streamed: bool = False
+    """It was one of the results of a loop over a fork."""
 
 
 def mark(error: BaseException, origin: Origin) -> BaseException:
@@ -36,13 +40,29 @@ def origin_of(error: BaseException) -> Origin | None:
     return error.__dict__.get(_ORIGIN)
 
 
-def mark_answered(error: BaseException) -> None:
-    """A call was made while the exception was being handled."""
-    error.__dict__[_ANSWERED] = True
+class Handlers:
+    """Which of an attempt's calls were made while which exception was being handled."""
 
+    def __init__(self, ambient: BaseException | None) -> None:
+        self._ambient = ambient
+        self._paths: dict[object, list[str]] = {}
+        self.unwinding: list[str] = []
+        """The latest calls, if helper tasks made them on being cancelled."""
 
-def was_answered(error: BaseException) -> bool:
-    return _ANSWERED in error.__dict__
+    def note(self, path: str, handled: BaseException | None, by_state: list[BaseException] | None) -> None:
+        """For a call from a helper task, `by_state` is what the state's own task is handling."""
+        if by_state is None:
+            self.unwinding = []
+        elif isinstance(handled, asyncio.CancelledError):
+            self.unwinding.append(path)
+        for error in (handled, *(by_state or ())):
+            if error is not None and error is not self._ambient:
+                # Exceptions cannot be referred to weakly, and keeping them would keep their frames.
+                self._paths.setdefault(error.__dict__.setdefault(_HANDLED, object()), []).append(path)
+
+    def of(self, error: BaseException) -> list[str]:
+        paths = self._paths.get(error.__dict__.get(_HANDLED), [])
+        return paths + self.unwinding if isinstance(error, BaseExceptionGroup) else paths
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

@@ -10,17 +10,20 @@ import contextvars
 import functools
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, MappingView, Sequence
+from types import NoneType
 from typing import Any
 
 from asyncflow.core import records as r
 from asyncflow.core.barrier import count, noted
-from asyncflow.core.names import FORK, branch_place
+from asyncflow.core.names import FORK, branch_place, show
 from asyncflow.core.state import DONE, FAILED, JOIN, OPEN, STOPPED, Node
 from asyncflow.errors import EncodingError, UsageError
+from asyncflow.logs import about, log
 from asyncflow.machine.context import Call
 from asyncflow.machine.fork import Fork
 from asyncflow.machine.signature import Signature
+from asyncflow.runtime import items
 from asyncflow.runtime.calls import Calls
 from asyncflow.runtime.join import Consumer, Join
 from asyncflow.runtime.turns import Waiter
@@ -36,6 +39,9 @@ class Forking:
     _begun = False
     error: BaseException | None = None
     join: Join | None = None
+    _rest: Iterator[Any] | None = None
+    order: list[int] | None = None
+    """For each branch, the place of its item in today's list, if that is in another order than the recorded one."""
     node: Node
 
     def __init__(self, calls: Calls, fork: Fork[Any], key: str | None) -> None:
@@ -43,29 +49,37 @@ class Forking:
         signature = self.signature = calls.run.plan.signature(fork.task)
         signature.check(1 + len(fork.shared))
         shared = signature.encode(fork.shared, 1)
+        self._unordered = isinstance(fork.items, set | frozenset)
         if isinstance(fork.items, set | frozenset):
             fork.items = sorted(fork.items, key=self._set_order(fork.items))
-        elif isinstance(fork.items, list | dict | deque):
+        elif isinstance(fork.items, list | dict | deque | MappingView):
             fork.items = list(fork.items)  # what the caller does to it from now on is no matter
         size = len(fork.items) if isinstance(fork.items, list | tuple | range) and fork.identity is None else None
-        self._path = calls.reserve(FORK + signature.name, key)
-        calls.promise(self._path, None)
-        self._forked = r.Forked(self._path, signature.name, shared, fork.return_exceptions, fork.quorum, size)
+        path = calls.reserve(FORK + signature.name, key)
+        calls.promise(path, None)
+        self._forked = r.Forked(
+            path, signature.name, shared, fork.return_exceptions, fork.quorum, size, fork.task.harmless
+        )
         self._compare = key is None
 
     def _set_order(self, items: Any) -> Any:
         natural = {type(item) for item in items} in ({int}, {str})
         return None if natural else self.run.host.codec.loose
 
-    async def open(self) -> Node:
+    async def open(self, as_list: bool) -> Node:
         if self._begun:
             raise UsageError(f"state {self.calls.scope.state!r} used one fork twice; keep its result instead")
         self._begun = True
         calls, run, forked = self.calls, self.run, self._forked
-        node = await calls.enter(self._path, JOIN)
+        node = await calls.enter(forked, JOIN, self._has_recorded_items)
         if node is None:
+            if as_list and self._unordered and self.signature.result.annotation not in (None, NoneType):
+                raise UsageError(
+                    f"state {calls.scope.state!r} awaits a fork of {forked.task!r} over a set, whose results could "
+                    f"not be paired with its items; pass sorted(items), or loop over the fork with `async for`"
+                )
             run.write(forked)
-            node = run.state.nodes[self._path]
+            node = run.state.nodes[forked.path]
         else:
             assert node.barrier is not None
             if (node.barrier.tolerant, node.barrier.quorum) != (forked.tolerant, forked.quorum):
@@ -75,11 +89,41 @@ class Forking:
                 calls.check(node, r.Called("", "", stored), (forked.args, ()), self.signature, 1)
             if node.status == OPEN and node.repaired and calls.scope.is_corrected():
                 run.write(r.Amended(node.path, node.args))  # so that its source is read again
+            await self._compare_items(node)
         self.node = node
         return node
 
+    def _as_sequence(self) -> Sequence[Any] | None:
+        given = self._fork.items
+        return given if isinstance(given, list | tuple | range) and self._fork.identity is None else None
+
+    async def _has_recorded_items(self, node: Node) -> bool:
+        """Only a list can be looked at without using it up."""
+        assert node.barrier is not None
+        listed = self._as_sequence()
+        return listed is None or await items.line_up(self.run, node.barrier, self.signature.form(0), listed) is not None
+
+    async def _compare_items(self, node: Node) -> None:
+        """A source that the join will read no further is read here instead."""
+        fork, barrier, form, listed = self._fork, node.barrier, self.signature.form(0), self._as_sequence()
+        assert barrier is not None
+        if fork.identity is not None or isinstance(fork.items, AsyncIterable):
+            return
+        if node.status == OPEN and not (barrier.exhausted or node.cancelled):
+            if node.matched and listed and (order := await items.line_up(self.run, barrier, form, listed)):
+                self.order, fork.items = order, [listed[place] for place in order]
+            return
+        difference = await items.read_again(self.run, barrier, form, fork.items)
+        if difference is None and isinstance(fork.items, Iterator):
+            self._rest = fork.items
+        if difference is not None and listed is not None and (barrier.exhausted or node.matched):
+            self.order = await items.line_up(self.run, barrier, form, listed)
+        if difference is not None and self.order is None:
+            message = "run %r: the fork %r keeps its recorded results, though %s"
+            log.warning(message, self.run.id, show(node.path), difference, extra=about(self.run.id, show(node.parent)))
+
     def start(self, consumer: Consumer) -> None:
-        self.join = Join(self.calls, self.node, self._fork, consumer)
+        self.join = Join(self.calls, self.node, self._fork, consumer, self._rest)
         self.join.start()
 
     def failed_to_read(self, error: BaseException) -> None:
@@ -90,14 +134,14 @@ class Forking:
             return self.signature
         signature = self.run.plan.find(outcome.task)
         if signature is None:
-            raise self.run.block(f"the code here lacks the task {outcome.task!r}, whose result the run needs")
+            raise self.run.block(self.run.plan.lacks(outcome.task))
         return signature
 
-    def value(self, outcome: Outcome) -> Any:
+    def value(self, outcome: Outcome, streamed: bool = False) -> Any:
         signature = self._signature_of(outcome)
         if isinstance(outcome, r.Done):
             return self.calls.value(self.node, signature, outcome)
-        error = self.calls.failure(outcome.path, outcome.failure, signature.task.raises)
+        error = self.calls.failure(outcome.path, outcome.failure, signature.task.raises, streamed)
         if isinstance(error, asyncio.CancelledError):
             raise error
         return error
@@ -109,7 +153,7 @@ class Forking:
             failed = self.node.barrier.failed
             task = self.run.state.nodes[failed[0]].task if failed else ""
             raises = self._signature_of(r.Failed("", failure, task=task)).task.raises
-            raise self.calls.failure(self._path, failure, raises)
+            raise self.calls.failure(self.node.path, failure, raises)
 
     def gather(self) -> Call:
         return Gathering(self).gather()
@@ -141,7 +185,7 @@ class Gathering:
 
     async def gather(self) -> list[Any]:
         forking, calls = self._forking, self._forking.calls
-        node = await forking.open()
+        node = await forking.open(as_list=True)
         assert node.barrier is not None
         load = functools.partial(self._collect, node.barrier.outcomes, count(node.barrier.outcomes))
         calls.resume(node, functools.partial(forking.start, self))
@@ -157,6 +201,9 @@ class Gathering:
             seq = noted(places, index)
             self.took(seq, run.reader.peek(seq) or await run.recall(seq))  # type: ignore[arg-type]
         (outcomes, added), decode = self._outcomes, forking.signature.result.decode
+        if forking.order is not None:
+            placed = dict(zip(forking.order, outcomes, strict=False))
+            outcomes[:] = [placed.get(place) for place in range(len(forking.order))]
         outcomes += added
         added.clear()
         outcomes.reverse()  # so that each is freed as it is decoded
@@ -200,7 +247,7 @@ class Streaming:
 
     async def stream(self) -> AsyncIterator[Any]:
         forking, calls, turns = self._forking, self._calls, self._calls.turns
-        node = await forking.open()
+        node = await forking.open(as_list=False)
         assert node.barrier is not None
         self._places = node.barrier.outcomes
         recorded = count(self._places)
@@ -218,7 +265,7 @@ class Streaming:
                     forking.join.step_soon()
                 if self._next < recorded and turns.waiting:
                     turns.anticipate(node.path, self._upcoming() or node.added)
-                yield forking.value(outcome)
+                yield forking.value(outcome, streamed=True)
             forking.raise_if_failed()
         except GeneratorExit:
             turns.ask(node.path)

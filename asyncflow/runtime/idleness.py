@@ -29,6 +29,41 @@ def _steps(task: asyncio.Task[Any]) -> Iterator[Any]:
         step = step.cr_await
 
 
+def handled_by(task: asyncio.Task[Any] | None) -> list[BaseException]:
+    """The exceptions that a suspended task has caught and still holds, as it does in `except` and `finally`."""
+    held = [each for step in (_steps(task) if task else ()) for each in gc.get_referents(step)]
+    return [each for each in held if issubclass(type(each), BaseException) and each.__traceback__ is not None]
+
+
+def callbacks_of(future: asyncio.Future[Any] | None) -> list[object]:
+    return [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
+
+
+def woken_by(task: asyncio.Future[Any]) -> list[asyncio.Future[Any]]:
+    """The task, and all that its end may pass up through: gathers, shields, waits, groups and their tasks."""
+    found: dict[asyncio.Future[Any], None] = {task: None}
+    queue = [task]
+    for future in queue:
+        for callback in callbacks_of(future):
+            for each in _futures_of(callback):
+                if each not in found:
+                    found[each] = None
+                    queue.append(each)
+    return queue
+
+
+def _futures_of(callback: object) -> Iterator[asyncio.Future[Any]]:
+    """Those that a done callback has at hand: bound to it, in its closure, or as attributes of what is."""
+    held = [getattr(callback, "__self__", None), *getattr(callback, "args", ())]
+    for cell in getattr(callback, "__closure__", None) or ():
+        held += gc.get_referents(cell)
+    for each in held:
+        if isinstance(each, asyncio.Future):
+            yield each
+        elif type(each).__name__ == "TaskGroup":
+            yield from [value for value in vars(each).values() if isinstance(value, asyncio.Future)]
+
+
 def is_locked_out(task: asyncio.Task[Any]) -> bool:
     """Whether it waits to acquire a lock or a semaphore, of asyncio's or anyio's."""
     return any(
@@ -51,7 +86,7 @@ def _has_loop_deadline(task: asyncio.Task[Any]) -> bool:
 def _completing(queue: object, callers: Iterable[asyncio.Task[Any] | None]) -> Iterable[asyncio.Future[Any]] | None:
     """Before Python 3.13, `as_completed` keeps its tasks where only their done callbacks can see them."""
     for caller in callers:
-        for callback, _ in getattr(caller, "_callbacks", None) or ():
+        for callback in callbacks_of(caller):
             names = inspect.getclosurevars(callback).nonlocals if inspect.isfunction(callback) else {}
             if names.get("done") is queue and not names.get("timeout_handle"):
                 return set(names["todo"])

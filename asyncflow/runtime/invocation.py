@@ -20,13 +20,13 @@ def call(calls: Calls, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict
     signature.check(len(args), keywords)
     encoded = signature.encode(args) + signature.encode_keywords(kwargs) if kwargs else signature.encode(args)
     path = calls.reserve(signature.name, key)
-    coroutine = _call(calls, signature, r.Called(path, signature.name, encoded, keywords), key is None)
+    coroutine = _call(calls, signature, r.Called(path, signature.name, encoded, keywords, task.harmless), key is None)
     return calls.promise(path, coroutine)
 
 
 async def _call(calls: Calls, signature: Signature, called: r.Called, compare: bool) -> Any:
     run, load = calls.run, None
-    node = await calls.enter(called.path, CALL)
+    node = await calls.enter(called, CALL)
     if node is None:
         run.write(called)
         node = run.state.nodes[called.path]

@@ -1,7 +1,8 @@
 """A fork in progress: it starts branches as there is room, and closes the barrier after the last.
 
 - Only a window of branches is in memory: its `limit`, or what `Shares` gives it.
-- A branch frees its place when it returns. One that it added starts only once that is durable.
+- A branch frees its place when it returns, unless the store has fallen behind.
+- One that a branch added starts only once that is durable.
 - The join settles only when no branch is executing and its source has been closed.
 """
 
@@ -10,7 +11,7 @@ from __future__ import annotations
 import contextvars
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from asyncflow.core import records as r
@@ -22,6 +23,12 @@ from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.calls import Calls
 from asyncflow.runtime.scope import Scope
 from asyncflow.runtime.source import Source
+
+_MOST_UNCOMMITTED = 2000
+_UNCOMMITTED_WINDOWS = 16
+_LEAST_UNCOMMITTED = 256
+_UNCOMMITTED_SECONDS = 0.25
+"""A crash repeats the branches whose outcomes await their commit. No more begin while they are too many or too old."""
 
 
 class Consumer(Protocol):
@@ -36,19 +43,35 @@ class Consumer(Protocol):
 
 
 class Join(Scope):
-    def __init__(self, calls: Calls, node: Node, fork: Fork[Any] | None, consumer: Consumer | None) -> None:
-        """With no `fork`, it only sees a cancelled join's branches to their end."""
+    def __init__(
+        self,
+        calls: Calls,
+        node: Node,
+        fork: Fork[Any] | None,
+        consumer: Consumer | None,
+        rest: Iterator[Any] | None = None,
+    ) -> None:
+        """With no `fork`, it only sees a cancelled join's branches to their end.
+
+        `rest` is its source, if that has been read again already as far as the record goes.
+        """
         super().__init__(calls.run, node, calls.scope)
         assert node.barrier is not None
         self.barrier = node.barrier
         self._caller, self._fork, self._consumer = calls, fork, consumer
+        self.rest = rest
         self._prefix = node.path + BRANCH_MARK
         self._recorded: deque[Node] = deque()
         self._durable_growth = self.running = 0
         self._limit = fork and fork.limit
         self._shares = self.run.shares[self.depth]
         self._source: Source | None = None
-        self._stepping = False
+        self._stepping = self._stalled = False
+        self._ended = self._committed = 0
+        self._uncommitted: deque[tuple[int, int, float]] = deque()
+        """At each step that followed the end of branches: the last record, `_ended` and the time."""
+        wanted = _UNCOMMITTED_WINDOWS * (self._limit or _MOST_UNCOMMITTED)
+        self._most_uncommitted = min(max(wanted, _LEAST_UNCOMMITTED), _MOST_UNCOMMITTED)
 
     def start(self) -> None:
         run, node = self.run, self.node
@@ -72,6 +95,9 @@ class Join(Scope):
         identity = self._fork.identity if self._fork else None
         return None if identity is None else self.run.host.codec.loose(identity(item))
 
+    def checks_calls(self) -> bool:
+        return super().checks_calls() and not (self._fork and self._fork.identity)
+
     def release(self, branch: Node) -> None:
         """Let a recorded branch that its source withheld begin."""
         self._recorded.append(branch)
@@ -85,6 +111,8 @@ class Join(Scope):
         run = self.run
         if run.host.draining:
             run.held_back = True
+            return 0
+        if self._stalled or self.is_halted:
             return 0
         width = self._limit or self._shares.width(self)
         if self._consumer is not None and self._consumer.backlog() > width:
@@ -105,12 +133,9 @@ class Join(Scope):
         if self.settled or self.run.fenced:
             return
         source, halted = self._source, self.is_halted
-        if (
-            source is not None
-            and (source.items or source.ended_unrecorded)
-            and not (self.node.cancelled or self.barrier.halted)
-        ):
-            self._pull(source)
+        if self._ended > self._committed:
+            self._mind_the_store()
+        self.pull()
         self._resume_recorded(halted)
         if not halted and (admitted := min(self._durable_growth - self.barrier.admitted, self.room())) > 0:
             self._admit(admitted)
@@ -120,6 +145,23 @@ class Join(Scope):
             self._close()
         self.run.check_idle_soon()
 
+    def _mind_the_store(self) -> None:
+        run, marks, now = self.run, self._uncommitted, self.run.host.loop.time()
+        if not marks or marks[-1][1] < self._ended:
+            marks.append((run.state.seq, self._ended, now))
+        while marks and marks[0][0] <= run.stored:
+            self._committed = marks.popleft()[1]
+        was_stalled = self._stalled
+        self._stalled = bool(marks) and (
+            self._ended - self._committed >= self._most_uncommitted or now - marks[0][2] > _UNCOMMITTED_SECONDS
+        )
+        if self._stalled and not was_stalled:
+            run.after(self._caught_up)
+
+    def _caught_up(self) -> None:
+        self._stalled = False
+        self.step_soon()
+
     def _resume_recorded(self, halted: bool) -> None:
         while self._recorded and (halted or self.room() > 0):
             branch = self._recorded.popleft()
@@ -127,7 +169,13 @@ class Join(Scope):
             if branch.cancelled or not halted or (branch.children and not self.barrier.reached):
                 self._launch(branch, branch.path.startswith(ADDED, len(self._prefix)))
 
-    def _pull(self, source: Source) -> None:
+    def pull(self) -> None:
+        """Record what the source has read, and begin its branches."""
+        source = self._source
+        if source is None or not (source.items or source.ended_unrecorded):
+            return
+        if self.node.cancelled or self.barrier.halted or self.run.fenced:
+            return
         first, nodes, prefix = self.barrier.pulled, self.run.state.nodes, self._prefix
         self.run.write(source.take())
         for number in range(first, self.barrier.pulled):
@@ -136,13 +184,15 @@ class Join(Scope):
     def _admit(self, count: int) -> None:
         first = self.barrier.admitted
         self.run.write(r.Pulled(self.node.path, [], False, count))
-        for number in range(first, first + count):
+        for number in range(first, self.barrier.admitted):
             self._launch(self.run.state.nodes[f"{self._prefix}{ADDED}{number}"], True)
 
     def _launch(self, branch: Node, added: bool) -> None:
-        signature = self.signature
-        if branch.task != self.node.task:
-            signature = self.run.plan.find(branch.task) or signature
+        signature = self.signature if branch.task == self.node.task else self.run.plan.find(branch.task)
+        if signature is None:
+            self.run.block(self.run.plan.lacks(branch.task))
+        if signature is None or self.run.fenced:
+            return
         attempt = Attempt(self.run, branch, self, signature, self._branch_ended)
         if signature is not self.signature:
             attempt.tag = signature.name
@@ -156,7 +206,8 @@ class Join(Scope):
         self.running -= 1
         if record is not None:
             run.flush()
-            if self._consumer is not None and branch.path not in run.state.nodes:
+            self._ended += 1
+            if self._consumer is not None and (branch.path not in run.state.nodes or barrier.is_newest(branch.settled)):
                 self._consumer.took(branch.settled, record)  # type: ignore[arg-type]
         if barrier.grown > self._durable_growth:
             self._note_growth()
@@ -211,7 +262,7 @@ class Join(Scope):
 
     def is_idle(self) -> bool:
         source = self._source
-        if self._stepping:
+        if self._stepping or self._stalled:
             return False
         return source is None or source.finished or source.is_resting or bool(self.calls and self.calls.is_idle())
 

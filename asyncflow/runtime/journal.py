@@ -47,6 +47,7 @@ class Journal(abc.ABC):
         self._pending: list[bytes] = []
         self._acks: deque[tuple[int, Callable[[], None]]] = deque()
         self._read: list[tuple[int, int]] = []
+        self._freed: list[tuple[int, str]] = []
         self._marked = False
 
     def write(self, record: Record) -> None:
@@ -70,6 +71,10 @@ class Journal(abc.ABC):
     def mark_read(self, mail: int) -> None:
         """Delete the mail in the commit that holds what has been written so far."""
         self._read.append((self.state.seq, mail))
+
+    def free_key(self, key: str) -> None:
+        """Let a signal be sent under that key again, from the commit that holds what has been written so far."""
+        self._freed.append((self.state.seq, key))
 
     def folded_mail(self) -> set[int]:
         """What has been read but is still in the store, provided that no commit is in flight."""

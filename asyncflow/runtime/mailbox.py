@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from asyncflow.core import records as r
 from asyncflow.core.names import storable
-from asyncflow.logs import about, log
 from asyncflow.stores.protocol import Mail
 
 if TYPE_CHECKING:
@@ -36,8 +35,10 @@ class Mailbox:
             if record is None:
                 for child in run.children.get(mail.sender or "", ()):
                     child.nudge()
+            elif isinstance(record, r.Signalled):
+                _fold_signal(run, record)
             else:
-                run.write(_vetted(run, record))
+                run.write(record)
             run.mark_read(mail.id)
             run.flush()
             if isinstance(record, r.Cancelled) and record.force:
@@ -50,8 +51,10 @@ def cancels(mail: Iterable[Mail]) -> list[r.Cancelled]:
     return [record for record in records if isinstance(record, r.Cancelled)]
 
 
-def _vetted(run: Resident, record: r.Record) -> r.Record:
-    if isinstance(record, r.Signalled) and (objection := run.plan.objection(record.event, record.value, run.state)):
-        log.warning("run %r rejected a signal %r: %s", run.id, record.event, objection, extra=about(run.id))
-        return r.Rejected(record.event, storable(objection))
-    return record
+def _fold_signal(run: Resident, signal: r.Signalled) -> None:
+    """One that fitted its type at the sender is taken as it is. If it cannot be read here, the run blocks then."""
+    signal.typed = bool(signal.typed)
+    if not signal.typed and (objection := run.plan.objection(signal.event, signal.value, run.state)):
+        run.reject(r.Rejected(signal.event, storable(objection)), signal)
+    else:
+        run.write(signal)

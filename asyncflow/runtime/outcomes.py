@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from asyncflow.clock import moment
 from asyncflow.core import records as r
-from asyncflow.core.names import CALL
-from asyncflow.core.state import BRANCH, FAILED, STATE, STOPPED, WAIT
+from asyncflow.core.state import STATE
 from asyncflow.errors import EncodingError, Skip, UsageError
 from asyncflow.logs import log
 from asyncflow.machine.functions import Again
 from asyncflow.runtime import failures
+from asyncflow.runtime.aftermath import Aftermath
 
 if TYPE_CHECKING:
     from asyncflow.runtime.attempt import Attempt
@@ -52,27 +52,12 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
         error = UsageError(f"{attempt.state!r} raised Skip, but only a declared or added state can be skipped")
         error.__cause__ = skip
     stored = failures.capture(error, attempt.state, task.raises, run.host.codec)
-    related = failures.related(error)
-    origins = [o for each in related if (o := failures.origin_of(each)) and o.path.startswith(node.path + CALL)]
-    made = attempt.calls.made if attempt.calls else 0
-    # What was cancelled on the way out must go on in the next attempt, or that would wait for ever.
-    unwound = any(isinstance(each, BaseExceptionGroup) for each in related)
-    in_time = set(attempt.calls.in_time if attempt.calls else ())
-    reopen = [
-        child.path
-        for child in run.state.children(node)
-        if child.path not in in_time
-        and child.kind != BRANCH
-        and child.abandoned
-        and (unwound or child.abandoned > node.last_call)
-    ]
-    reopen += {origin.path: None for origin in origins if origin.own and origin.calls_made == made}
-    passed_on = any((origin := failures.origin_of(leaf)) and not origin.own for leaf in failures.leaves(error))
+    aftermath = Aftermath(run.state, node, error, attempt.calls, run.plan.is_harmless)
     policy = attempt.signature.retry
     # A cancel that has not reached it yet costs it no attempts, as a repair of its caller may go on with it.
-    if retry and policy and not (passed_on or node.interrupted or isinstance(error, task.raises)):
+    if retry and policy and not (aftermath.passed_on or node.interrupted or isinstance(error, task.raises)):
         pause = policy.pause(error, node.failures + 1)
-        if pause is not None:
+        if pause is not None and aftermath.compensation is None:
             log.info(
                 "run %r: state %r failed with %s, and is tried again in %.3g s",
                 run.id,
@@ -80,20 +65,13 @@ def failure(attempt: Attempt, error: BaseException, retry: bool) -> r.Record:
                 stored.type,
                 pause,
             )
-            return r.Retrying(node.path, stored, run.host.clock.time() + pause, tuple(reopen), attempt.tag)
-    # A cancel from above may have stopped its calls, and then been overtaken by this failure.
-    reopen += [
-        child.path
-        for child in run.state.children(node)
-        if child.cancelled and child.status == STOPPED and not child.abandoned
-    ]
-    nodes = run.state.nodes
-    causes = {
-        o.path: None
-        for o in origins
-        if not o.own and o.path in nodes and (nodes[o.path].status == FAILED or nodes[o.path].kind == WAIT)
-    }
-    compensated = any(map(failures.was_answered, related)) or any(
-        origin.calls_made < made for origin in origins if nodes.get(origin.path, node).parent == node.path
-    )
-    return r.Failed(node.path, stored, tuple(dict.fromkeys(reopen)), tuple(causes), compensated, attempt.tag)
+            due = run.host.clock.time() + pause
+            return r.Retrying(node.path, stored, due, aftermath.reopen(), attempt.tag, aftermath.released_by_policy())
+        if pause is not None and aftermath.compensation is not None:
+            stored.message += (
+                f" (not retried: while handling this it called {aftermath.compensation.task!r}, which may have undone "
+                f"its earlier calls; if it undoes nothing, mark it harmless=True)"
+            )
+    reopen = tuple(dict.fromkeys([*aftermath.reopen(), *aftermath.overtaken()]))
+    compensated = aftermath.compensation is not None
+    return r.Failed(node.path, stored, reopen, aftermath.causes(), compensated, attempt.tag, aftermath.released())

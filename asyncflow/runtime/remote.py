@@ -6,19 +6,18 @@ the work does. What the task adds or emits comes back with its result.
 
 from __future__ import annotations
 
-import asyncio
 import copy
 from typing import Any
 
 import msgspec
 
-from asyncflow.client.committer import patiently
 from asyncflow.core import records as r
 from asyncflow.core.state import FAILED
 from asyncflow.errors import EncodingError, Skip
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime.children import spawn
+from asyncflow.runtime.keys import REMOTE
 from asyncflow.runtime.scope import Scope
 from asyncflow.stores.protocol import UNLISTED
 
@@ -53,14 +52,6 @@ def stand_in(signature: Signature) -> Signature:
     return proxy
 
 
-async def _was_undone(attempt: Scope, path: str) -> bool:
-    """Whether the cancelled child made calls that may have undone its earlier ones."""
-    host, state = attempt.run.host, attempt.run.state
-    rows = await patiently(host.store.get, [state.child_id(state.nodes[path])]) if path in state.nodes else []
-    nodes = (await patiently(host.state, rows[0])).nodes.values() if rows else ()
-    return any(node.cleaned_up or node.compensated for node in nodes)
-
-
 async def _delegate(*args: Any, **kwargs: Any) -> Any:
     attempt: Any = CONTEXT.get()
     assert isinstance(attempt, Scope)
@@ -76,15 +67,10 @@ async def _delegate(*args: Any, **kwargs: Any) -> Any:
         attempt.idempotency_key,
         attempt.is_in_branch(),
     )
-    path = calls.reserve("remote", None)
     queue = queue_name(run.plan.name, signature.task.task_list)
-    try:
-        node, outcome = await spawn(calls, r.Spawned(path, queue, (msgspec.json.encode(job),), None), None, False)
-    except asyncio.CancelledError:
-        if attempt.told and not run.fenced and await _was_undone(attempt, path):
-            # With clean-up of its own on record, a retry begins this call afresh, under new idempotency keys.
-            await attempt.sleep(0, "cleaned up")
-        raise
+    spawned = r.Spawned(calls.reserve(REMOTE, None), queue, (msgspec.json.encode(job),), None)
+    node, outcome = await spawn(calls, spawned, None, False)
+    path = node.path
     if node.status == FAILED:
         raise calls.failure(path, outcome.failure, signature.task.raises)
     [output] = outcome.outputs.values()

@@ -25,7 +25,7 @@ from asyncflow.history.pages import StoredSource
 from asyncflow.history.reader import DamagedHistory, Reader
 from asyncflow.history.restore import restore
 from asyncflow.logs import about, log
-from asyncflow.runtime import invocation, remote
+from asyncflow.runtime import arguments, invocation, remote
 from asyncflow.runtime.attempt import Attempt
 from asyncflow.runtime.children import ChildRun
 from asyncflow.runtime.forking import Forking
@@ -62,7 +62,7 @@ class Resident(Journal):
 
     held_back = False
     """Work was left unstarted because the runtime is stopping."""
-    missed_mail = False
+    missed_mail = is_news = False
     _mailbox: Mailbox | None = None
     _unfired = 0
 
@@ -120,13 +120,16 @@ class Resident(Journal):
         await self.checkpoints.loaded(checkpoint, state, self.reader.bytes_read)
         if row.crashes >= SUSPECT:
             await self.committer.drained()  # the other suspects must be back in the store first
-        self.state, self._loading = state, None
+        self.state = state
         if not state.declared:
             at_home = self.queue == self.plan.name
             self.write(self.plan.declared if at_home else remote.assignment(state.first[INPUT].value or b""))
+        while state.rejectable and (unreadable := arguments.rejectable_need(self)):
+            self.reject(unreadable[0], await self.recall(unreadable[1]))
         for node in state.nodes.values():
             if node.kind == WAIT:
                 self.arm(node)
+        self._loading = None
         if self._mailbox is not None:
             self._mailbox.fold_into(self, math.inf if now is None else now)
         if missing := self.plan.missing(state):
@@ -228,10 +231,20 @@ class Resident(Journal):
         assert scope.calls is not None
         if node.kind == CHILD:
             ChildRun(self, node, scope.calls).start()
+        elif (signature := self.plan.find(node.task)) is None:
+            self.write(dropped := r.Stopped(node.path, dropped=True))  # its code is gone, and its clean-up with it
+            scope.calls.ended(node, dropped)
+            self.react()
         elif node.kind == JOIN:
             Join(scope.calls, node, None, None).start()
-        elif (signature := self.plan.find(node.task)) is not None:
+        else:
             Attempt(self, node, scope, signature, scope.calls.ended).start()
+
+    def reject(self, rejected: r.Rejected, signal: r.Record) -> None:
+        log.warning("run %r rejected a signal %r: %s", self.id, rejected.event, rejected.reason, extra=about(self.id))
+        self.write(rejected)
+        if isinstance(signal, r.Signalled) and signal.key is not None:
+            self.free_key(signal.key)
 
     def report(self, record: r.Reported) -> None:
         if self.state.origin is None:
@@ -260,7 +273,7 @@ class Resident(Journal):
         return self._timers
 
     def arm(self, wait: Node) -> None:
-        if wait.due is not None and wait.status == OPEN:
+        if wait.due is not None and wait.status == OPEN and not wait.aside:
             self.timers.arm(wait)
 
     def expire(self, now: float) -> None:
@@ -310,10 +323,11 @@ class Resident(Journal):
             self.leave("waiting", due=self.due)
 
     def _close(self, closed: r.Closed) -> None:
+        self.is_news = closed.failure is None or not self.state.closed_as_failed
         self.write(closed)
         self.closed = closed
         reason = None if closed.failure is None else storable(str(closed.failure.as_error()), 2000)
-        if closed.failure is not None and self.state.origin is None:
+        if closed.failure is not None and self.is_news and self.state.origin is None:
             log.warning("run %r: %s", self.id, reason, extra=about(self.id, closed.failure.state))
         self.leave(closed.status, reason)
 
@@ -356,10 +370,22 @@ class Resident(Journal):
         return asyncio.CancelledError()
 
     def mismatch(self, path: str, how: str) -> asyncio.CancelledError:
-        return self.block(f"ReplayMismatch at {show(path)!r}: {how}")
+        return self.block(
+            f"ReplayMismatch at {show(path)!r}: {how}. Run it on code that makes the recorded calls, guarding a change "
+            f"with patched(), or use retry(rematch=True) to match them by task and arguments"
+        )
+
+    def unreadable(self, event: str, error: Exception) -> asyncio.CancelledError:
+        return self.block(
+            f"the signal {event!r} fitted its type at the sender, but the code here cannot read it: {error}. "
+            f"Deploy code that can, or reject it with retry(force=True)"
+        )
 
     def stale(self, path: str, error: Exception) -> asyncio.CancelledError:
-        return self.block(f"what is stored for {show(path)!r} no longer fits the code: {error}")
+        return self.block(
+            f"what is stored for {show(path)!r} no longer fits the code: {error}. "
+            f"Run it on code that it fits, or rewind() its state"
+        )
 
     def broke(self, error: Exception) -> None:
         if not isinstance(error, StrategyError | DamagedHistory) and not self.fenced:

@@ -100,6 +100,7 @@ class Runtime(Client):
         host = self._host
         if host is None:
             return
+        self._check_loop(host.loop)
         host.stop()
         try:
             with anyio.CancelScope(shield=True):
@@ -128,4 +129,5 @@ class Runtime(Client):
             if not self._entered:
                 await stack.enter_async_context(self)
             assert self._host is not None
+            self._check_loop(self._host.loop)
             await asyncio.wait([self._host.supervisor])

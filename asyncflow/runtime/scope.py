@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ from asyncflow.runtime import children, waits
 from asyncflow.runtime.calls import Calls
 from asyncflow.runtime.growth import Pending
 from asyncflow.runtime.queries import RunQueries
+from asyncflow.runtime.timeouts import Timeout
 
 if TYPE_CHECKING:
     from asyncflow.runtime.resident import Resident
@@ -33,6 +34,8 @@ class Scope:
     """Most attempts make no calls and add nothing, so all that is made on first use."""
 
     signature: Signature
+    ambient: BaseException | None = None
+    """What was being handled when its code began, as happens where the whole loop runs in an `except` block."""
 
     def __init__(self, run: Resident, node: Node, parent: Scope | None) -> None:
         self.run, self.node, self.parent = run, node, parent
@@ -75,6 +78,10 @@ class Scope:
 
     def is_corrected(self) -> bool:
         return any(scope.node.amended for scope in self.lineage())
+
+    def checks_calls(self) -> bool:
+        """Whether a rerun must make the recorded calls before any new one."""
+        return not (self.node.cancelled or self.is_corrected())
 
     # For the runtime.
 
@@ -140,6 +147,14 @@ class Scope:
     def sleep(self, until: Duration | datetime, key: str | None) -> Call:
         return waits.sleep(self.open_calls(), until, key)
 
+    def now(self) -> Call:
+        return waits.now(self.open_calls())
+
+    def keyed(self, name: str) -> AbstractContextManager[None]:
+        if asyncio._get_running_loop() is not self.run.host.loop:
+            raise UsageError(f"state {self.state!r} used keyed() off the runtime's loop, where it can make no calls")
+        return self.open_calls().keys.keyed(name, self.state)
+
     def wait(self, events: list[Event[Any]], timeout: Duration | datetime | None, fresh: bool, key: str | None) -> Call:
         self._only_at_home("wait()")
         if self.pending is not None:
@@ -147,7 +162,7 @@ class Scope:
         return waits.wait(self.open_calls(), events, timeout, fresh, key)
 
     def timeout(self, limit: Duration | datetime, key: str | None) -> AbstractAsyncContextManager[None]:
-        return waits.Timeout(self.open_calls(), limit, key)
+        return Timeout(self.open_calls(), limit, key)
 
     def child(self, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
         return children.child(self.open_calls(), machine, input, id, key)
@@ -155,6 +170,8 @@ class Scope:
     def patched(self, name: str) -> bool:
         if self.closed or self.run.fenced:
             raise asyncio.CancelledError
+        if (binding := self.open_calls().binding) is not None:
+            binding.asked(name)
         if name not in (self.node.patches or ()):
             self.run.write(r.Patched(self.node.path, name, not self.open_calls().is_replaying()))
         return (self.node.patches or {})[name]

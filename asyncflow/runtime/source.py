@@ -3,6 +3,8 @@
 A source that an earlier attempt read in part is read again from its start. Its first items are checked
 against the record, or dropped as seen where the fork has an `identity`. The source is a scope of its
 own, so the keys of its durable calls do not depend on whether a rerun reads it at all.
+
+What is read from a synchronous source is recorded before anything else runs, so a rerun knows how far to read it.
 """
 
 from __future__ import annotations
@@ -14,18 +16,17 @@ from typing import TYPE_CHECKING, Any
 
 from asyncflow.client.committer import QUEUE_BYTES
 from asyncflow.core import records as r
-from asyncflow.core.barrier import count, noted
 from asyncflow.core.names import branch_place
 from asyncflow.core.state import OPEN, Node
 from asyncflow.errors import EncodingError
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.fork import Fork
+from asyncflow.runtime.items import END, recorded
 from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
     from asyncflow.runtime.join import Join
 
-_END: Any = object()
 _RECORD_BYTES = 256 << 10
 _TURN = 1000
 """Items to take before letting the loop turn."""
@@ -46,12 +47,12 @@ class Source:
         self._corrected = join.is_corrected()
         self._withheld: dict[bytes | int, Node] = {}
 
-    def withhold(self, recorded: list[Node]) -> list[Node]:
+    def withhold(self, branches: list[Node]) -> list[Node]:
         """After a correction, unfinished branches wait for their new items. Gives those that need not."""
         if not self._corrected:
-            return recorded
+            return branches
         added = []
-        for branch in recorded:
+        for branch in branches:
             was_added, number = branch_place(branch.path)
             if was_added:
                 added.append(branch)
@@ -110,9 +111,9 @@ class Source:
                 if hasattr(source, "aclose"):
                     stack.push_async_callback(source.aclose)
             else:
-                source = iter(items)
+                source = self._join.rest or iter(items)
             left = len(items) if isinstance(items, list | tuple | range) else None
-            if fork.identity is None and self._join.barrier.pulled:
+            if fork.identity is None and self._join.barrier.pulled and self._join.rest is None:
                 if not await self._verify(source):
                     left = 0
                 elif left is not None:
@@ -121,6 +122,7 @@ class Source:
         for branch in self._withheld.values():
             self._run.write(r.Amended(branch.path, None))
         self.ended_unrecorded = True
+        self._join.pull()
 
     def _encode(self, item: object, number: int) -> bytes:
         try:
@@ -131,15 +133,15 @@ class Source:
     async def _verify(self, source: Iterator[Any] | AsyncIterator[Any]) -> bool:
         """False if a corrected source is shorter than the record."""
         join, run, number = self._join, self._run, 0
-        pulls, same = join.barrier.pulls, join.signature.form(0).same
-        for index in range(count(pulls)):
-            for stored in (await run.recall(noted(pulls, index), r.Pulled)).items:
-                item = await anext(source, _END) if isinstance(source, AsyncIterator) else next(source, _END)
+        same = join.signature.form(0).same
+        async for batch in recorded(run, join.barrier):
+            for stored in batch:
+                item = await anext(source, END) if isinstance(source, AsyncIterator) else next(source, END)
                 if self._corrected:
-                    if item is _END:
+                    if item is END:
                         return False
                     self._correct(number, self._encode(item, number))
-                elif item is _END:
+                elif item is END:
                     raise run.mismatch(
                         join.node.path,
                         f"its source now ends after {number} items, but {join.barrier.pulled} are recorded",
@@ -151,7 +153,6 @@ class Source:
                         "give the fork an identity= if its source can change",
                     )
                 number += 1
-            await asyncio.sleep(0)
         return True
 
     def _correct(self, key: bytes | int, data: bytes) -> None:
@@ -166,6 +167,8 @@ class Source:
         barrier = join.barrier
         is_async = isinstance(source, AsyncIterator)
         while left != 0:
+            if self.items and not is_async:
+                join.pull()
             while (room := join.room()) <= 0 or self._bytes > _RECORD_BYTES:
                 self._resting = run.host.loop.create_future()
                 join.step_soon()
@@ -174,8 +177,8 @@ class Source:
                 await run.committer.room()
                 continue
             for _ in range(min(room, _TURN)):
-                item = await anext(source, _END) if is_async else next(source, _END)
-                if item is _END:
+                item = await anext(source, END) if is_async else next(source, END)
+                if item is END:
                     return
                 data = self._encode(item, barrier.pulled + len(self.items))
                 if not has_identity or self._is_new(item, data):
@@ -188,6 +191,8 @@ class Source:
                 if left == 0 or self._bytes > _RECORD_BYTES or (is_async and join.room() <= 0):
                     break
             else:
+                if not is_async:
+                    join.pull()
                 if join.room() > 0:
                     await asyncio.sleep(0)
 

@@ -37,7 +37,7 @@ class TimeLimit:
         attempt, self._sampling = self._attempt, False
         if attempt.calls is None or attempt.closed or self.expired or not attempt.awaiting:
             return
-        if elapsed and attempt.calls.is_working():
+        if elapsed and attempt.calls.is_working(attempt.task):
             self._left -= elapsed
             if self._left <= 0:
                 return self._expire()

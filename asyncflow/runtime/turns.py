@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from asyncflow.core.records import Failed
 from asyncflow.core.state import BRANCH, DONE, FAILED
-from asyncflow.runtime.idleness import awaited_by
+from asyncflow.runtime.idleness import awaited_by, callbacks_of, is_blocked, woken_by
 from asyncflow.waiting import resolve
 
 if TYPE_CHECKING:
@@ -28,12 +29,16 @@ if TYPE_CHECKING:
 
 Load = Callable[[Any], Awaitable[Any]]
 
-_TICKS = 12
-"""Turns of the loop for an outcome to pass up through tasks and waits, and a cancel to come back down."""
+_TICKS = 6
+"""The state has reacted to an outcome once nothing that it woke has moved for this many turns of the loop."""
+_MOST_SPINS = 200
+"""Looks at a task that does nothing but yield to the loop."""
 _PATIENCE = 1.0
 """Seconds that an outcome waits for a rerun to make the call that once beat it."""
+_MOST_PATIENCE = 60
+"""The same, while the state is seen to be busy with other things."""
 _UNHEEDED = 16
-"""After this many outcomes that woke nothing, the state is in a wide gather and gets the rest together."""
+"""After this many outcomes to one gather or group that woke nothing, it gets the rest together."""
 
 
 class Waiter(msgspec.Struct, eq=False):
@@ -48,6 +53,8 @@ class Waiter(msgspec.Struct, eq=False):
     """It has abandoned the call, and waits only for its end."""
     patience: float | None = None
     """For a timeout: how long its body may take to get as far as it had."""
+    interrupts: asyncio.Task[Any] | None = None
+    """For a timeout: the task that is inside its block."""
     outcome: Any = None
 
 
@@ -66,9 +73,11 @@ class Turns:
         self._queueing: asyncio.Task[Any] | None = None
         """The task that has been handed an outcome, and waits for a slot to act on it."""
         self._unheeded = 0
+        self._woken: list[asyncio.Future[Any]] = []
+        """What the last outcome may be passing through."""
         if scope.node.children:
             for node in scope.run.state.children(scope.node):
-                if node.kind != BRANCH:
+                if node.kind != BRANCH and not node.aside:
                     self.unasked[node.path] = node.settled
                     if node.status in (DONE, FAILED) and not node.abandoned:
                         self._expected.append((node.settled, node.path))
@@ -149,7 +158,23 @@ class Turns:
         """Whether the next must wait."""
         del self.waiting[waiter.path]
         waiter.future.set_result(waiter.outcome)
-        return bool(self.waiting) or waiter.task is not self._scope.task
+        if not self.waiting and waiter.task is self._scope.task:
+            return False
+        task = waiter.task or waiter.interrupts
+        if task is not None and task is not self._scope.task and (self._unheeded < _UNHEEDED or not self._woken):
+            self._woken = woken_by(task)
+        return True
+
+    async def _let_react(self) -> None:
+        watched, self._woken = [*self._woken, self._scope.task], []
+        before, spins = None, 0
+        while spins < _MOST_SPINS:
+            for _ in range(_TICKS):
+                await asyncio.sleep(0)
+            now = [awaited_by(each) or isinstance(each, asyncio.Task) for each in watched if each and not each.done()]
+            if now == before and True not in now:
+                return
+            before, spins = now, spins + (now == before)
 
     def _drive(self, pause: bool) -> None:
         if self._driver is None and not self._run.fenced and not self._scope.closed:
@@ -157,12 +182,12 @@ class Turns:
 
     async def _take_turns(self, pause: bool) -> None:
         blocked, watched = False, None
+        together: list[object] | None = None
         try:
             while True:
                 if pause:
-                    for _ in range(_TICKS):
-                        await asyncio.sleep(0)
-                    pause, blocked = False, True
+                    await self._let_react()
+                    pause, blocked, together = False, True, None
                 if self._queueing and (self._ready or self._deferred):
                     self._hurry()
                     pause = True
@@ -187,12 +212,17 @@ class Turns:
                     await self._await_rival(seq)
                 elif (load := waiter.load) is not None:
                     waiter.load, waiter.outcome = None, await load(waiter.outcome)
+                elif together is not None and together != callbacks_of(waiter.task):
+                    pause = True
                 else:
                     heappop(self._ready)
-                    now_awaited = awaited_by(self._scope.task)
-                    self._unheeded = self._unheeded + 1 if now_awaited is watched else 0
-                    watched, blocked = now_awaited, False
+                    joiners = callbacks_of(waiter.task)
+                    now_watched = awaited_by(self._scope.task), joiners
+                    heeded = now_watched != watched or not joiners or type(waiter.outcome) is Failed
+                    self._unheeded = 0 if heeded else self._unheeded + 1
+                    watched, blocked = now_watched, False
                     pause = self._hand_over(waiter) and (self._unheeded < _UNHEEDED or not self._ready)
+                    together = None if pause else joiners
         finally:
             self._driver = None
         self._run.check_idle_soon()
@@ -222,9 +252,13 @@ class Turns:
             waiter.patience = None
 
     async def _await_rival(self, seq: int) -> None:
-        self._asked = self._run.host.loop.create_future()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
-                return await self._asked
+        for _ in range(_MOST_PATIENCE):
+            self._asked = self._run.host.loop.create_future()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    return await self._asked
+            awaited = {waiter.future: waiter.task for waiter in self.waiting.values()}
+            if self._scope.task is None or is_blocked(self._scope.task, awaited, False):
+                break
         while self._expected and self._expected[0][0] < seq:
             heappop(self._expected)

@@ -34,6 +34,7 @@ class _Trial:
     ) -> None:
         memory = Memory()
         self._machine, self._clock, self._commits = machines[0], clock, commits
+        self._parks = options.get("park_after") == 0
         self._mortal, self._store = MortalStore(memory, commits), MemoryStore(memory)
         self._client = Client(self._store, converter=options.get("converter"), clock=clock)
         self._first, self._second = (
@@ -46,9 +47,13 @@ class _Trial:
     def crashed(self) -> bool:
         return self._mortal.died.is_set()
 
+    @property
+    def has_rerun(self) -> bool:
+        return self.crashed or self._parks
+
     def __str__(self) -> str:
         if not self.crashed:
-            return "with no crash"
+            return "with no crash, but parked at every wait" if self._parks else "with no crash"
         lost = self._mortal.lost
         names = ", ".join(map(repr, lost[:_MOST_NAMES])) + ", ..." * (len(lost) > _MOST_NAMES)
         return f"after a crash at commit {self._commits + 1}" + (f" (which held records of {names})" if lost else "")
@@ -110,7 +115,7 @@ async def crash_test(
     patience: Duration = 10.0,
     **options: Any,
 ) -> Out | None:
-    """Run the machine undisturbed, and then once for each of its commits with a crash at that commit.
+    """Run the machine undisturbed, then parked at every wait, and then with a crash at each of its commits in turn.
 
     Raises `AssertionError` unless all end alike. Gives the result, or None if they all fail or are cancelled.
     `machines` are hosted too, for child runs. `drive(run)` plays the outside world, by sending signals for
@@ -121,8 +126,8 @@ async def crash_test(
         raise TypeError(f"crash_test() takes no {min(taken)}=: each of its runs has a memory store and a virtual clock")
     hosted, start, limit = [machine, *machines], VirtualClock().now(), seconds(patience, "patience")
 
-    async def play(commits: float, expected: Ending | None) -> tuple[Ending, bool]:
-        trial = _Trial(hosted, options, VirtualClock(start), commits)
+    async def play(commits: float, expected: Ending | None, **parking: float) -> tuple[Ending, bool]:
+        trial = _Trial(hosted, options | parking, VirtualClock(start), commits)
         try:
             await _call(reset)
             ending = await trial.play(input, drive, limit)
@@ -135,8 +140,9 @@ async def crash_test(
             raise AssertionError(_complaint(machine.name, expected, ending, trial))
         return ending, trial.crashed
 
-    expected, _ = await play(math.inf, None)
-    await play(math.inf, expected)  # so that a crash is not blamed for what differs anyway
+    expected, _ = await play(math.inf, None, park_after=math.inf)
+    await play(math.inf, expected, park_after=math.inf)  # so that a rerun is not blamed for what differs anyway
+    await play(math.inf, expected, park_after=0)
     for commits in itertools.count():
         _, crashed = await play(commits, expected)
         if not crashed:
@@ -153,7 +159,7 @@ def _complaint(name: str, expected: Ending | None, ending: Ending, trial: _Trial
     advice = (
         "An unfinished state starts again from its first line. Move time, randomness and I/O into tasks, "
         "and make their effects idempotent with current().idempotency_key."
-        if trial.crashed
+        if trial.has_rerun
         else "It depends on chance, or on what earlier runs left behind. Fix that with overrides= or reset=."
     )
     return (

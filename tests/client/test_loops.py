@@ -30,7 +30,7 @@ class SlowToOpen(MemoryStore):
 async def test_another_loop_is_refused(make):
     async with make() as client:
         run = await client.start(echo, 1, id="a")
-        for use in (lambda: client.start(echo, 2), lambda: client.get("a"), run.result, run.cancel):
+        for use in (lambda: client.start(echo, 2), lambda: client.get("a"), run.result, run.cancel, client.aclose):
             with pytest.raises(UsageError, match="another event loop"):
                 await elsewhere(use())
         assert [each.id async for each in client.runs()] == ["a"]

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from asyncflow import Machine, RunFailed, fork, wait
+from asyncflow import Machine, RunFailed, UsageError, add_branch, add_state, fork, wait
 
 
 def labeller(m):
@@ -50,3 +50,22 @@ async def test_a_partial_that_cannot_be_stored_is_refused(start, args, keywords,
 
     with pytest.raises(RunFailed, match=message):
         await (await start(m)).run(m)
+
+
+async def test_a_branch_or_a_state_can_be_added_from_a_partial(start):
+    label = labeller(m := Machine("m", result="last"))
+
+    @m.task
+    async def grow(n: int) -> str:
+        add_branch(partial(label, prefix="branch"), n)
+        return "grown"
+
+    @m.state
+    async def begin() -> None:
+        labels = await fork(grow, [1])
+        first = add_state("first", partial(label, 2, suffix="!"), labels[1])
+        with pytest.raises(UsageError, match="cannot bind 'suffix' by keyword"):
+            add_state("last", partial(label, suffix="?"), 3, needs=first)
+        add_state("last", partial(label, 3), needs=first)
+
+    assert await (await start(m)).run(m) == "branch-1-2!-3"

@@ -38,7 +38,7 @@ async def test_results_come_in_item_order_from_every_kind_of_source(start):
 
     @m.state
     async def main() -> list[list[int]]:
-        sources = [range(12), list(range(12)), iter(range(12)), numbers(12), set(range(12)), dict.fromkeys(range(12))]
+        sources = [range(12), list(range(12)), iter(range(12)), numbers(12), tuple(range(12)), dict.fromkeys(range(12))]
         return [await fork(double, source, 3, limit=5) for source in sources] + [await fork(double, []) for _ in "abc"]
 
     assert await (await start(m)).run(m) == [list(range(0, 36, 3))] * 6 + [[]] * 3
@@ -201,13 +201,14 @@ async def test_a_paged_source_that_breaks_is_read_again_and_each_item_joins_once
     assert fetched == [0, 1, 2, 3, 4, 99]
 
 
-async def test_an_exhausted_source_is_never_pulled_again(start):
+async def test_an_exhausted_async_source_is_never_pulled_again(start):
     m, double = doubling()
     pulls = []
 
-    def source():
+    async def source():
         pulls.append(True)
-        yield from range(3)
+        for number in range(3):
+            yield number
 
     @m.state
     async def main() -> list[int]:

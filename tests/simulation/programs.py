@@ -97,10 +97,14 @@ class Program:
         return {**self._gather(depth, within), "group": None, "awaits_losers": self._chance(0.5)}
 
     def _timeout(self, depth, within):
+        first = len(self.steps)
+        body = self._step(depth, within - {"retried"} | {"timeout"})
+        # A state that has cleaned up after its own failure is not retried.
+        cleans_up = any(step.kind == "guard" for step in self.steps[first:])
         return {
-            "body": self._step(depth, within - {"retried"} | {"timeout"}),
+            "body": body,
             "seconds": self._random.choice(_DEADLINES),
-            "escapes": "retried" in within and self._chance(0.5),
+            "escapes": "retried" in within and self._chance(0.5) and not cleans_up,
         }
 
     def _guard(self, depth, within):
