@@ -104,12 +104,16 @@ async def run(
 @click.option("--task-list", "task_lists", metavar="NAME", multiple=True, help="Serve only this list. Repeatable.")
 @click.option("--concurrency", type=click.IntRange(1), help="The most states that run at once.")
 @click.option("--grace", type=click.FloatRange(0), metavar="SECONDS", help="How long running states get to finish.")
+@click.option(
+    "--leftovers", is_flag=True, help="Take only runs that other workers have refused, and fire no schedules."
+)
 @click.option("--log-level", type=_LEVELS, default="info", show_default=True)
 async def worker(
     targets: tuple[str, ...],
     task_lists: tuple[str, ...],
     concurrency: int | None,
     grace: float | None,
+    leftovers: bool,
     log_level: str,
     store: str | None,
     as_json: bool,
@@ -117,6 +121,8 @@ async def worker(
     """Execute runs until Ctrl-C or SIGTERM, then drain."""
     async with load_all(targets, store, task_lists=task_lists or None, concurrency=concurrency, grace=grace) as runtime:
         log_to_stderr(log_level, as_json)
+        if leftovers:
+            runtime._take_only_leftovers()
         async with runtime:
             log.info("serving %s", ", ".join(repr(machine.name) for machine in hosted(runtime)))
             try:

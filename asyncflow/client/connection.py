@@ -82,6 +82,11 @@ class Connection:
             raise RunNotFound(f"the store has no run {id!r}")
         return rows[0]
 
+    async def sole_plan(self, row: Row) -> Plan | None:
+        """The code here for a waiting run, if no other worker could take the run, so that this code decides."""
+        plan = self.hosted(row.machine) if row.status == "waiting" else None
+        return None if plan is None or await self.store.has_other_taker(row.id) else plan
+
     async def state(self, row: Row) -> RunState:
         checkpoint = await self.store.checkpoint(row.id) if row.checkpoint else None
         return await catch_up(await from_checkpoint(checkpoint), self.reader(row.id), row.seq)

@@ -128,7 +128,7 @@ def _unconsumed(state: RunState) -> list[str]:
 
 
 def describe(row: Row, state: RunState, unread: list[Mail], plan: Plan | None, now: float) -> Description:
-    """`plan` is today's code for the run's machine, where the caller hosts it."""
+    """`plan` is today's code for the run's machine, where no worker but the caller could take the run."""
     status = status_now(row, now)
     unfinished = [] if status in FINAL else list(islice(_unfinished(state, now), MOST_STATES))
     mail = [r.decode(each.body) for each in unread if each.body]
@@ -136,7 +136,7 @@ def describe(row: Row, state: RunState, unread: list[Mail], plan: Plan | None, n
     reasons = [str(info) for info, cause in unfinished if cause][:_MOST_NAMES]
     if status == "blocked":
         reasons = [row.reason or ""]
-    elif status == "waiting" and plan and (missing := plan.missing(state)):
+    elif status == "waiting" and plan and row.owner is None and (missing := plan.missing(state)):
         status, reasons = "blocked", [missing]
     elif status == "failed" and not state.failed:
         reasons = [row.reason or ""]

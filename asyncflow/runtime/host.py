@@ -52,7 +52,9 @@ def _queues(catalogue: Catalogue, settings: Settings) -> dict[str, tuple[Plan, T
     machines, served = catalogue.hosted.values(), settings.task_lists
     lists = sorted({task.task_list for machine in machines for task in machine.tasks.values() if task.task_list})
     queues = {}
-    for machine in (machine for machine in machines if machine.states):
+    for machine in machines:
+        if not machine.states or (settings.leftovers and UNLISTED in machine.name):  # a schedule's ticks
+            continue
         names = {remote.queue_name(machine.name, name): name for name in lists if UNLISTED not in machine.name}
         for queue, name in {**names, machine.name: machine.task_list}.items():
             if name in served:
@@ -91,6 +93,11 @@ class Host(Connection):
 
     async def open(self, lease: float | None = None) -> None:
         await super().open(self._settings.lease)
+        try:
+            await self.store.enrol(list(self.queues), self._settings.leftovers)
+        except BaseException:
+            await self.close(0)
+            raise
         self._driving = contextlib.ExitStack()
         self._driving.enter_context(self.clock.driving(self._settled))
         self.supervisor = lazy_task(self.loop, self._supervise(), self.context.copy(), "asyncflow")
@@ -242,7 +249,7 @@ class Host(Connection):
 
     def claim(self, machine: str) -> Claim | None:
         # A task for a list goes to the store even if this worker serves that list, so that all of them share.
-        plan = None if UNLISTED in machine else self.hosted(machine)
+        plan = None if UNLISTED in machine or self._settings.leftovers else self.hosted(machine)
         return (plan, self._adopt) if plan is not None and self.room() > self.committer.requests else None
 
     def _adopt(self, create: Create, records: list[Record]) -> None:
@@ -328,9 +335,9 @@ class Host(Connection):
             resolve(self._emptied)
 
     async def _repeat_cancels(self, id: str) -> None:
-        """A cancel wakes a blocked run, but not one that landed while the block was being committed."""
+        """A cancel lifts a run's refusals, but not the one that was being committed as it landed."""
         for cancel in cancels(await patiently(self.store.inbox, id, MAIL_LIMIT)):
-            with contextlib.suppress(StoreError):  # this runtime has closed, and the next wakes all that is blocked
+            with contextlib.suppress(StoreError):  # this runtime has closed, and its refusal has lapsed
                 await self.send(id, cancel, f"{UNLISTED}repeated {cancel.force}", None)
 
     def _resync(self) -> None:

@@ -31,7 +31,6 @@ class Poller:
     """The store may think that this worker owns runs which it does not hold."""
     backlog = False
     """There may be more to claim than there was room for."""
-    _unblock = True
     _polling = _squeeze = False
     _seen_commits = -1
 
@@ -104,8 +103,8 @@ class Poller:
         self._queues.rotate()  # so that no machine's backlog starves another's
         most = {name: max(0, self._shares[name] - held[name]) if name in held else room for name in self._queues}
         holding, self.resync = set(host.runs) if self.resync else None, False
-        work = await host.store.poll(Poll(most, now, max(room, 0), self._unblock, holding))
-        self._unblock, self._seen_commits = False, host.committer.commits
+        work = await host.store.poll(Poll(most, now, max(room, 0), holding))
+        self._seen_commits = host.committer.commits
         claimed = Counter(row.machine for row, _ in work.claimed)
         self.backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in held)
         if work.more_mail or (work.claimed and self.backlog):

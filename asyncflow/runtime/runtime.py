@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import anyio
+import attrs
 import cattrs
 
 from asyncflow.client.client import DEFAULT_STORE, Client
@@ -27,6 +28,7 @@ class Runtime(Client):
     """Executes runs of its machines on the caller's event loop, from `async with` until the block ends.
 
     Entering resumes unfinished runs. Leaving gives running states `grace` seconds and hands the rest back.
+    With `leftovers`, it takes only runs that other workers have refused, and fires no schedules.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Runtime(Client):
         clock: Clock | None = None,
         overrides: Mapping[Task[..., Any], Callable[..., Any]] | None = None,
         telemetry: Telemetry | None = None,
+        leftovers: bool = False,
     ) -> None:
         super().__init__(store, converter=converter, clock=clock, telemetry=telemetry)
         catalogue = self._catalogue
@@ -72,10 +75,15 @@ class Runtime(Client):
             None if retention is None else seconds(retention, "retention"),
             dict(resources or {}),
             telemetry,
+            leftovers,
         )
         settings.check_pools(self._settings, machines, catalogue.overrides)
         self._host: Host | None = None
         self._entered = False
+
+    def _take_only_leftovers(self) -> None:
+        """For the command line, which may be given a runtime that is made already."""
+        self._settings = attrs.evolve(self._settings, leftovers=True)
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -89,7 +97,7 @@ class Runtime(Client):
             raise
         self._host = host
         try:
-            for ticker in self._tickers:
+            for ticker in () if self._settings.leftovers else self._tickers:
                 await ticker.begin(await host.store.scan(ticker.machine.name, None, None, 1))
         except BaseException:
             await self.aclose()

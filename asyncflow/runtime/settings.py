@@ -25,6 +25,7 @@ class Settings:
     retention: float | None
     resources: Mapping[object, object]
     telemetry: Telemetry | None
+    leftovers: bool = attrs.field(validator=attrs.validators.instance_of(bool))
 
 
 def by_name(machines: Iterable[Machine[Any, Any]]) -> dict[str, Machine[Any, Any]]:

@@ -14,8 +14,11 @@ from asyncflow.errors import UsageError
 from asyncflow.stores.protocol import (
     ENDED,
     FINAL,
+    MAIL_BYTES,
     MAIL_LIMIT,
     READ_BYTES,
+    SHORT_BATCH,
+    SHORT_HISTORY,
     UNLISTED,
     Append,
     Batch,
@@ -32,6 +35,9 @@ from asyncflow.stores.protocol import (
     Work,
 )
 
+_REFUSED = "refused"
+"""Stands for the owner of a refused run that has none, which keeps it apart from those that anyone may claim."""
+
 
 class _Run(Value):
     """Its sets are dicts, which are smaller while empty and which the garbage collector then passes over."""
@@ -43,6 +49,15 @@ class _Run(Value):
     keys: dict[str, None] = {}
     watchers: dict[str, None] = {}
     watching: dict[str, None] = {}
+    refusers: tuple[str, ...] | None = None
+    """None unless it has been refused, by these or by workers that have gone."""
+    refusal: str | None = None
+    takers: tuple[str, ...] | None = None
+    """While it is on offer, the workers that may claim it."""
+
+    @property
+    def holder(self) -> str | None:
+        return self.row.owner or (None if self.refusers is None else _REFUSED)
 
 
 @attrs.define
@@ -53,7 +68,9 @@ class Memory:
     numbers: "itertools.count[int]" = attrs.Factory(lambda: itertools.count(1))
     leases: dict[str, float] = attrs.Factory(dict)
     due: dict[tuple[str | None, str], list[tuple[float, str]]] = attrs.Factory(dict)
-    """Heaps by owner and machine. An entry that no longer matches its row is skipped."""
+    """Heaps by holder and machine. An entry that no longer matches its row is skipped."""
+    offers: dict[str, dict[str, dict[str, None]]] = attrs.Factory(dict)
+    """For each enrolled worker and each of its machines, the runs on offer to it."""
     hints: dict[str, Callable[[], None]] = attrs.Factory(dict)
     commits: int = 0
 
@@ -62,8 +79,24 @@ def _earlier(due: float | None, other: float) -> float:
     return other if due is None else min(due, other)
 
 
+def _if_short(run: _Run) -> list[Batch]:
+    short = run.row.seq <= SHORT_HISTORY and all([len(batch.body) < SHORT_BATCH for batch in run.history])
+    return list(run.history) if short else []
+
+
+def _as_much_as_fits(mail: list[Mail]) -> list[Mail]:
+    size = 0
+    for count, each in enumerate(mail):
+        if count == MAIL_LIMIT or size > MAIL_BYTES:
+            return mail[:count]
+        size += len(each.body)
+    return mail
+
+
 class MemoryStore:
     overlaps = False
+    _machines: Collection[str] = ()
+    _leftovers = False
 
     def __init__(self, memory: Memory | None = None) -> None:
         self._memory = memory or Memory()
@@ -74,8 +107,24 @@ class MemoryStore:
 
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
         self._worker, self._lease = str(next(self._memory.numbers)), lease
+        self._machines, self._leftovers = (), False
         self._memory.hints[self._worker] = hint
         self.renew()
+
+    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
+        self._machines, self._leftovers = machines, leftovers
+        self._enrol()
+
+    def _enrol(self) -> None:
+        self._memory.offers[self._worker] = {machine: {} for machine in self._machines}
+        for run in self._runs.values():
+            if run.takers is not None and run.row.machine in self._machines:
+                self._offer(run)
+
+    def _strike_off(self, worker: str) -> None:
+        for offered in self._memory.offers.pop(worker, {}).values():
+            for id in offered:
+                self._offer(self._runs[id])
 
     def within(self, connection: object) -> Transaction:
         raise UsageError("connection= needs a PostgreSQL store")
@@ -85,6 +134,8 @@ class MemoryStore:
         if self._lease is not None:
             self._lease = None
             self._memory.leases[self._worker] = 0.0
+            self._machines = ()
+            self._strike_off(self._worker)
 
     def renew(self) -> None:
         if self._lease is not None:
@@ -116,8 +167,8 @@ class MemoryStore:
             if op.owned:
                 self._stay_known()
             row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
-            self._runs[op.id] = _Run(row, [op.batch])
-            self._set_due(row, op.due)
+            run = self._runs[op.id] = _Run(row, [op.batch])
+            self._set_due(run, op.due)
         if op.watcher in self._runs:
             self._runs[op.id].watchers[op.watcher] = None
             self._runs[op.watcher].watching[op.id] = None
@@ -136,9 +187,20 @@ class MemoryStore:
             run.inbox.pop(id, None)
         if op.checkpoint:
             run.checkpoint, row.checkpoint = op.checkpoint, op.checkpoint.seq
+        for key in op.freed:
+            run.keys.pop(key, None)
+        if op.forgive:
+            run.refusers = None
+        if run.takers is not None:
+            self._withdraw(run)
+        if refuses := op.release and op.refuses:
+            refusers = (*(run.refusers or ()), row.owner)
+            run.refusers, run.refusal = tuple(each for each in self._memory.offers if each in refusers), op.reason
         if op.release:
             row.owner, row.epoch = None, row.epoch + 1
-        self._set_due(row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
+        self._set_due(run, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
+        if refuses:
+            self._offer(run)
         if op.status in ENDED:
             for watcher in run.watchers:
                 if watcher in self._runs and self._runs[watcher].row.status not in FINAL:
@@ -152,84 +214,143 @@ class MemoryStore:
         if run is None or run.row.status in FINAL:
             return False
         run.keys[op.key] = None
-        if op.unblock and run.row.status == "blocked":
-            run.row.status, run.row.reason = "running", None
+        if op.unblock and run.refusers is not None:
+            self._reopen(run, ())
+        if not op.delayed:
+            self._bring_back(run, op.at)
         self._post(run, op.at if op.delayed else 0.0, op.at, op.body, None)
         return True
+
+    def _bring_back(self, run: _Run, at: float) -> None:
+        for id in reversed(run.inbox):
+            due, mail = run.inbox[id]
+            if due == 0 and mail.sender is None:
+                if mail.at <= at:
+                    break
+                run.inbox[id] = due, Mail(id, mail.run, at, mail.body, None)
 
     def _post(self, run: _Run, due: float, at: float, body: bytes, sender: str | None) -> None:
         id = next(self._memory.numbers)
         run.inbox[id] = due, Mail(id, run.row.id, at, body, sender)
-        self._set_due(run.row, _earlier(run.row.due, due))
+        self._set_due(run, _earlier(run.row.due, due))
 
-    def _set_due(self, row: Row, due: float | None) -> None:
+    def _set_due(self, run: _Run, due: float | None) -> None:
+        row = run.row
         row.due = due
-        if row.due is not None:
-            heappush(self._memory.due.setdefault((row.owner, row.machine), []), (row.due, row.id))
+        if due is not None and run.takers is None:
+            heappush(self._memory.due.setdefault((run.holder, row.machine), []), (due, row.id))
 
-    def _free(self, row: Row, due: float) -> None:
-        row.owner, row.epoch = None, row.epoch + 1
-        self._set_due(row, due)
+    def _free(self, run: _Run, due: float) -> None:
+        run.row.owner, run.row.epoch = None, run.row.epoch + 1
+        self._set_due(run, due)
 
-    def _earliest(self, owner: str | None, machine: str) -> Row | None:
-        heap = self._memory.due.get((owner, machine), [])
+    def _takers(self, run: _Run) -> tuple[str, ...]:
+        enrolled, refusers = self._memory.offers.items(), run.refusers or ()
+        return tuple(worker for worker, machines in enrolled if run.row.machine in machines and worker not in refusers)
+
+    def _offer(self, run: _Run) -> None:
+        self._withdraw(run)
+        row, run.takers = run.row, self._takers(run)
+        for worker in run.takers:
+            self._memory.offers[worker][row.machine][row.id] = None
+        if not run.takers:
+            row.status, row.reason = "blocked", run.refusal
+        elif row.status == "blocked":
+            row.status, row.reason, row.due = "running", None, 0.0
+
+    def _withdraw(self, run: _Run) -> None:
+        for worker in run.takers or ():
+            self._memory.offers.get(worker, {}).get(run.row.machine, {}).pop(run.row.id, None)
+        run.takers = None
+
+    def _reopen(self, run: _Run, refusers: tuple[()] | None) -> None:
+        self._withdraw(run)
+        run.refusers = refusers
+        if run.row.status == "blocked":
+            run.row.status, run.row.reason = "running", None
+
+    def _earliest(self, holder: str | None, machine: str) -> _Run | None:
+        heap = self._memory.due.get((holder, machine))
         while heap:
             due, id = heap[0]
-            row = self._runs[id].row if id in self._runs else None
-            if row and row.due == due and row.owner == owner and row.status not in ("blocked", *FINAL):
-                return row
+            run = self._runs.get(id)
+            listed = run and run.row.due == due and run.holder == holder and run.takers is None
+            if run and listed and run.row.status not in ("blocked", *FINAL):
+                return run
             heappop(heap)
         return None
 
-    def _take_due(self, owner: str | None, machine: str, now: float) -> Row | None:
-        row = self._earliest(owner, machine)
-        if row is None or row.due is None or row.due > now:
+    def _take_due(self, holder: str | None, machine: str, now: float) -> _Run | None:
+        run = self._earliest(holder, machine)
+        if run is None or run.row.due is None or run.row.due > now:
             return None
-        heappop(self._memory.due[owner, machine])
-        return row
+        heappop(self._memory.due[holder, machine])
+        return run
+
+    def _take_offered(self, machine: str, now: float) -> _Run | None:
+        for id in self._memory.offers.get(self._worker, {}).get(machine, ()):
+            run = self._runs[id]
+            if run.row.due is not None and run.row.due <= now:
+                self._withdraw(run)
+                return run
+        return None
 
     def _reclaim(self, poll: Poll) -> None:
         leases = self._memory.leases
-        dead = {worker for worker, end in list(leases.items()) if end < time.monotonic()} - {self._worker}
-        if not (dead or poll.unblock or poll.holding is not None):
+        dead = [worker for worker, end in list(leases.items()) if end < time.monotonic() and worker != self._worker]
+        if not dead and poll.holding is None:
             return
-        for row in (run.row for run in self._runs.values()):
+        for run in self._runs.values():
+            row = run.row
             stray = row.owner == self._worker and poll.holding is not None and row.id not in poll.holding
-            if poll.unblock and row.status == "blocked" and row.machine in poll.machines:
-                row.status, row.reason, stray = "running", None, True
             if stray or row.owner in dead:
                 row.crashes += row.owner in dead and row.status == "running"
-                self._free(row, 0.0)
+                self._free(run, 0.0)
         for worker in dead:
             del leases[worker]
+            self._strike_off(worker)
 
     async def poll(self, poll: Poll) -> Work:
         self._stay_known()
+        if self._machines and self._worker not in self._memory.offers:
+            self._enrol()
         self._reclaim(poll)
         claimed: list[tuple[Row, list[Batch]]] = []
-        mine: dict[str, Row] = {}
+        mine: dict[str, _Run] = {}
         for machine, most in poll.machines.items():
             room = min(poll.room, len(claimed) + most)
-            while row := self._take_due(self._worker, machine, poll.now):
-                mine[row.id] = row
-            while len(claimed) < room and (row := self._take_due(None, machine, poll.now)):
-                row.owner, row.epoch, mine[row.id] = self._worker, row.epoch + 1, row
-                claimed.append((copy(row), []))
+            while run := self._take_due(self._worker, machine, poll.now):
+                mine[run.row.id] = run
+            while run := self._take_due(_REFUSED, machine, poll.now):
+                self._offer(run)
+            while len(claimed) < room and (run := self._take_offered(machine, poll.now)):
+                claimed.append(self._claim(mine.setdefault(run.row.id, run)))
+            while len(claimed) < room and not self._leftovers and (run := self._take_due(None, machine, poll.now)):
+                claimed.append(self._claim(mine.setdefault(run.row.id, run)))
         mail: list[Mail] = []
-        for row in mine.values():
-            self._set_due(row, row.due)
-            due = [each for due, each in self._runs[row.id].inbox.values() if due <= poll.now]
-            mail += sorted(due, key=attrgetter("at", "id"))
-        rows = [self._earliest(owner, machine) for owner in (None, self._worker) for machine in poll.machines]
-        next_due = min((row.due for row in rows if row and row.due is not None), default=None)
-        return Work(claimed, mail[:MAIL_LIMIT], len(mail) > MAIL_LIMIT, next_due)
+        for run in mine.values():
+            self._set_due(run, run.row.due)
+            mail += sorted([each for due, each in run.inbox.values() if due <= poll.now], key=attrgetter("at", "id"))
+        holders = (_REFUSED, self._worker) if self._leftovers else (None, _REFUSED, self._worker)
+        runs = [self._earliest(holder, machine) for holder in holders for machine in poll.machines]
+        next_due = min((run.row.due for run in runs if run and run.row.due is not None), default=None)
+        fitting = _as_much_as_fits(mail)
+        return Work(claimed, fitting, len(fitting) < len(mail), next_due)
+
+    def _claim(self, run: _Run) -> tuple[Row, list[Batch]]:
+        run.row.owner, run.row.epoch = self._worker, run.row.epoch + 1
+        return copy(run.row), _if_short(run)
 
     async def seize(self, id: str, until: float) -> Row | None:
-        if id not in self._runs:
+        if (run := self._runs.get(id)) is None:
             return None
-        self._free(self._runs[id].row, until)
-        self._runs[id].row.crashes = 0
-        return copy(self._runs[id].row)
+        self._reopen(run, None)
+        self._free(run, until)
+        run.row.crashes = 0
+        return copy(run.row)
+
+    async def has_other_taker(self, id: str) -> bool:
+        return id in self._runs and any(worker != self._worker for worker in self._takers(self._runs[id]))
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return [copy(self._runs[id].row) for id in ids if id in self._runs]

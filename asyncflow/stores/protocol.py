@@ -5,12 +5,19 @@
   the rest of the commit standing; an exception voids all of it, or leaves its fate unknown.
 - A run's `due` is when it next needs attention: the earlier of what its last append said and its
   earliest unread mail. A run released with unread mail therefore stays claimable.
+- A worker that releases a run as "blocked" refuses it. From then on, whenever the run is due, it is offered
+  to the enrolled workers that have not refused it. Its status is "blocked" only while there are none.
+- Mail is in the order of its `at`. Undelayed mail brings earlier undelayed mail back to its own `at`, if that
+  is earlier. So such mail keeps the order in which it was stored, and none is made later than its sender said.
+- Once a later release has migrated the database, every operation is refused and reads raise `Outdated`.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
 import msgspec
+
+from asyncflow.errors import StoreError
 
 Status = Literal["running", "waiting", "completed", "failed", "cancelled", "blocked"]
 
@@ -23,8 +30,14 @@ MAIL_LIMIT = 2000
 MAIL_BYTES = 8 * READ_BYTES
 SHORT_HISTORY = 32
 """A claim brings a history of at most this many records with it."""
+SHORT_BATCH = 4096
+"""...and only if each of its batches has fewer bytes than this."""
 UNLISTED = "\x1f"
 """A run whose machine's name holds this is the runtime's own, and is listed only by that name."""
+
+
+class Outdated(StoreError):
+    """The database has a later format than this release knows, so trying again is of no use."""
 
 
 class Value(msgspec.Struct, gc=False):
@@ -75,6 +88,10 @@ class Create(Value):
     watcher: str | None = None
     """A run that is sent mail, with no body and this run's id as its sender, whenever this one ends."""
 
+    def is_plain_start(self) -> bool:
+        """Whether it only begins a run on this worker. It compares the whole, as `Append.is_step` does."""
+        return self == Create(self.id, self.machine, self.epoch, self.batch, "running", True)
+
 
 class Append(Value):
     id: str
@@ -90,6 +107,23 @@ class Append(Value):
     checkpoint: Checkpoint | None = None
     local: bool = False
     """The run was started by this worker and has never left it, so its end is not worth a hint to the others."""
+    forgive: bool = False
+    """Forget that any worker has refused the run."""
+    freed: Sequence[str] = ()
+    """Keys of mail to forget, so that the next `Send` with each is delivered."""
+
+    def is_step(self, completes: bool = False) -> bool:
+        """Whether it only adds batches to a run that goes on, or that `completes`. Stores have short cuts for these.
+
+        It compares the whole, so that a field which the short cuts have not heard of keeps an append off them.
+        """
+        status: Status = "completed" if completes else "running"
+        plain = Append(self.id, self.epoch, self.seq, self.batches, status, None, completes, local=self.local)
+        return self == plain and bool(self.batches)
+
+    @property
+    def refuses(self) -> bool:
+        return self.release and self.status == "blocked"
 
     @property
     def next_seq(self) -> int:
@@ -109,6 +143,7 @@ class Send(Value):
     delayed: bool = False
     """Otherwise it is due at once, whatever the reader's clock says."""
     unblock: bool = False
+    """Let the workers that have refused the run try it once more."""
 
 
 Operation = Create | Append | Send
@@ -128,8 +163,6 @@ class Poll(Value):
     """The most runs to claim of each, in this order, the longest due first. `room` is the most in all."""
     now: float
     room: int
-    unblock: bool = False
-    """First make these machines' blocked runs claimable."""
     holding: Collection[str] | None = None
     """If given, first release this worker's other runs: it has lost track of them."""
 
@@ -141,7 +174,7 @@ class Work(Value):
     """What is due for this worker's runs, in order for each."""
     more_mail: bool
     next_due: float | None
-    """The earliest `due` among the runs that it holds or could claim."""
+    """The earliest `due` among the runs that it holds, could claim, or would have to offer."""
 
 
 class Transaction(Protocol):
@@ -161,6 +194,9 @@ class Store(Protocol):
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
         """With a lease, join as a worker. The store may call `hint`, on the loop, when others have made work due."""
 
+    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
+        """Be offered these machines' refused runs until closing. With `leftovers`, claim no others."""
+
     def within(self, connection: object) -> "Transaction":
         """Act through the application's own database connection, inside whatever transaction it has open."""
 
@@ -177,7 +213,10 @@ class Store(Protocol):
         """Free the runs of dead workers, claim what is due, and fetch the mail."""
 
     async def seize(self, id: str, until: float) -> Row | None:
-        """Take a run from its owner, if any, and keep it from being claimed before `until`."""
+        """Take a run from its owner, if any, forget its refusals, and let nobody claim it before `until`."""
+
+    async def has_other_taker(self, id: str) -> bool:
+        """Whether another worker is enrolled for the run's machine, and has not refused the run."""
 
     async def get(self, ids: Collection[str]) -> list[Row]: ...
 

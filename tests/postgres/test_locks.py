@@ -46,7 +46,9 @@ async def test_an_end_that_waited_for_a_watchers_registration_mails_it(join, db,
     store = await join()
     _, c = await own(store, "p"), await own(store, "c")
     async with db.transaction():
-        await db.execute(f"select {schema}.commit_group('other', 0, $1, $2)", *wire.pack([create("c", watcher="p")]))
+        await db.execute(
+            f"select {schema}.commit_group({wire.FORMAT}, 'other', 0, $1, $2)", *wire.pack([create("c", watcher="p")])
+        )
         ending = asyncio.create_task(land(store, append(c, b"x", status="completed", release=releases)))
         await blocked_by(db)
     await ending
@@ -132,11 +134,15 @@ async def test_plans_made_for_empty_tables_do_not_read_large_ones(join, db, sche
 
     async def live_and_die(p, c):
         await land(store, create(p, due=0.0), create(c, watcher=p), send(p, key="k"), send(p, key="k"))
-        work = await poll(store, unblock=True, holding=set())
-        await land(store, append(await row(store, p), b"x", read=[work.mail[0].id]))
+        await own(store, refused := f"refused {p}")
+        await release(store, refused, "blocked")
+        await store.enrol(["m"], False)
+        await land(store, send(refused, unblock=True))
+        work = await poll(store, holding=set())
+        await land(store, append(await row(store, p), b"x", read=[m.id for m in work.mail if m.run == p], freed=["k"]))
         await store.watched_by(p), await store.inbox(p, 9), await store.checkpoint(p), await store.seize(p, NOW)
         await store.read(p, 1, 9, False), await store.read(p, 1, 9, True), await store.scan(None, None, None, 2)
-        for id in c, p:
+        for id in c, p, refused:
             await release(store, id, "completed")
         assert await store.purge(NOW, 100)
 

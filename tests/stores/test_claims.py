@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.stores.operations import EPOCH, NOW, append, claim, commit, create, land, own, poll, release, row
+from tests.stores.operations import EPOCH, NOW, append, claim, commit, create, land, own, poll, row
 from tests.support import eventually
 
 pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
@@ -38,13 +38,13 @@ async def test_a_claim_takes_the_run_and_fences_whoever_had_it(store, join):
     assert await commit(store, append(before, b"x"), append(claimed, b"x")) == [False, True]
 
 
-async def test_a_claim_brings_a_whole_history_or_none(store):
+async def test_a_claim_brings_a_whole_history_if_it_is_short(store):
     for id, more in {"short": [b"x"], "long": [b"x"] * 100, "large": [b"x" * 100_000, b"y"]}.items():
         await land(store, append(await own(store, id), *more, release=True, due=0.0))
     claimed = (await poll(store)).claimed
     assert len(claimed) == 3
     for each, batches in claimed:
-        assert batches in ([], await store.read(each.id, 1, 1000, False))
+        assert batches == (await store.read(each.id, 1, 1000, False) if each.id == "short" else [])
 
 
 async def test_workers_never_claim_the_same_run(join):
@@ -69,16 +69,6 @@ async def test_next_due_covers_what_a_worker_holds_or_could_claim(store, join):
     assert (await poll(store)).next_due == NOW + 3
     await own(store, "mine", due=NOW + 2)
     assert (await poll(store)).next_due == NOW + 2
-
-
-async def test_unblocking_frees_only_the_machines_asked_for(store):
-    for id in "m", "other":
-        await own(store, id, machine=id)
-        await release(store, id, "blocked", reason="why")
-    assert await claim(store) == []
-    [(claimed, _)] = (await poll(store, unblock=True)).claimed
-    assert (claimed.id, claimed.status, claimed.reason) == ("m", "running", None)
-    assert (await row(store, "other")).status == "blocked"
 
 
 async def test_runs_that_a_worker_does_not_hold_are_released(store, join):

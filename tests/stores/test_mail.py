@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from asyncflow.stores.protocol import MAIL_LIMIT, Mail
+from asyncflow.stores.protocol import MAIL_BYTES, MAIL_LIMIT, Mail
 from tests.stores.operations import NOW, append, bodies, claim, commit, create, ids, land, own, poll, release, row, send
 
 pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
 async def test_mail_goes_to_the_owner_in_order_until_it_is_read(store, join):
     a, other = await own(store, "a"), await join()
     await own(store, "b")
-    await land(other, send("a", b"2"), send("b"), send("a", b"3"), send("a", b"1\x00", at=NOW - 1))
+    await land(other, send("a", b"1\x00", at=NOW - 1), send("a", b"2"), send("b"), send("a", b"3"))
     assert (await poll(other)).mail == []
     work = await poll(store, now=1.0)
     assert [each.run for each in work.mail] in (list("aaab"), list("baaa"))
@@ -23,6 +23,30 @@ async def test_mail_goes_to_the_owner_in_order_until_it_is_read(store, join):
     assert await store.inbox("a", 2) == mail[:2]
     await land(store, append(a, b"x", read=[mail[0].id, mail[2].id]))
     assert [each for each in (await poll(store)).mail if each.run == "a"] == [mail[1]]
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["in one commit", "one by one"])
+async def test_mail_keeps_its_order_whatever_its_times_and_is_never_made_later(store, together):
+    await own(store, "a")
+    sends = [send("a", b"%d" % n, at=NOW + skew) for n, skew in enumerate([-9, 3600, 0, 50, -5, 7])]
+    sends.insert(2, send("a", b"delayed", at=NOW + 1, delayed=True))
+    for operations in [sends] if together else [[each] for each in sends]:
+        await land(store, *operations)
+    mail = (await poll(store, now=NOW + 1)).mail
+    assert bodies(mail) == [b"0", b"1", b"2", b"3", b"4", b"delayed", b"5"]
+    assert [each.at - NOW for each in mail] == [-9, -5, -5, -5, -5, 1, 7]
+    assert (await store.inbox("a", 10), await store.inbox("a", 2)) == (mail, mail[:2])
+
+
+async def test_a_freed_key_is_delivered_again(store):
+    a, _, long = await own(store, "a"), await own(store, "b"), "k" * 5000
+    await land(store, *(send(id, key=key) for id in "ab" for key in ("freed", long, "kept")))
+    read = [each.id for each in await store.inbox("a", 10)]
+    await land(store, append(a, b"x", read=read))
+    assert await commit(store, append(a, b"stale", freed=["kept"])) == [False]
+    await land(store, append(await row(store, "a"), b"y", freed=["freed", long, "unknown"]))
+    await land(store, *(send(id, key[:5].encode(), key) for id in "ab" for key in ("freed", long, "kept", "freed")))
+    assert (bodies(await store.inbox("a", 10)), len(await store.inbox("b", 10))) == ([b"freed", b"kkkkk"], 3)
 
 
 async def test_reading_the_last_mail_clears_due_and_its_id_is_not_reused(store):
@@ -97,19 +121,10 @@ async def test_large_mail_all_comes_in_the_end(store):
     await land(store, *(send("a", bytes([n]) * (1 << 20)) for n in range(12)))
     while more:
         work = await poll(store)
+        assert sum(len(each.body) for each in work.mail[:-1]) <= MAIL_BYTES
         got, more = got + [each.body[0] for each in work.mail], work.more_mail
         await land(store, append(a, read=[each.id for each in work.mail]))
     assert got == list(range(12))
-
-
-async def test_only_mail_that_says_so_unblocks(store):
-    await own(store, "a")
-    await release(store, "a", "blocked", reason="why")
-    await land(store, send("a"))
-    assert await claim(store) == []
-    await land(store, send("a", unblock=True))
-    [(claimed, _)] = (await poll(store)).claimed
-    assert (claimed.status, claimed.reason) == ("running", None)
 
 
 @pytest.mark.parametrize("status", ["completed", "cancelled", "failed"])

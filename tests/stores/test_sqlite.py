@@ -237,19 +237,24 @@ async def test_no_statement_reads_a_whole_table(store, join, path):
         await thread.run(lambda db: db.set_trace_callback(statements.add))
     await own(gone, "orphan")
     await gone.close()
-    await land(store, create("p", due=0.0), create("c", watcher="p"), create("b", status="blocked"))
-    await land(store, send("p"), send("b", unblock=True), create("b2", status="blocked"))
-    work = await poll(store, unblock=True, holding=set())
-    await land(store, append(await row(store, "p"), b"x", read=[work.mail[0].id], checkpoint=Checkpoint(2, [b"x"])))
+    await land(store, create("p", due=0.0), create("c", watcher="p"), create("b", owned=True))
+    await release(store, "b", "blocked")
+    await store.enrol(["m"], False)
+    await land(store, send("p"), send("b", unblock=True))
+    work = await poll(store, holding=set())
+    await land(
+        store,
+        append(await row(store, "p"), b"x", read=[each.id for each in work.mail], checkpoint=Checkpoint(2, [b"x"])),
+    )
     await land(store, append(await row(store, "p"), b"x"))
     await asyncio.gather(store.watched_by("p"), store.inbox("p", 1), store.checkpoint("p"), store.seize("p", NOW))
     await asyncio.gather(store.read("p", 1, 1, False), store.read("p", 1, 1, True), store.scan("m", None, None, 1))
     for id in "cp":
         await release(store, id, "completed")
     assert await store.purge(NOW, 100)
-    whole = re.compile(r"SCAN (runs?|parent|child|watchers?|history|inbox|checkpoints|mail_keys)\b|AUTOMATIC")
+    whole = re.compile(r"SCAN (runs?|parent|child|watchers?|history|inbox|checkpoints|mail_keys|offers)\b|AUTOMATIC")
     with outsider(path) as db:
         plans = {sql: [step[3] for step in db.execute(f"explain query plan {sql}")] for sql in statements}
     assert {sql: plan for sql, plan in plans.items() if any(map(whole.search, plan))} == {}
-    for index in "runs_owned", "runs_claimable", "runs_blocked", "runs_final", "inbox_order", "watchers_reverse":
+    for index in "runs_owned", "runs_claimable", "runs_refused", "runs_final", "inbox_order", "watchers_reverse":
         assert index in str(list(plans.values()))

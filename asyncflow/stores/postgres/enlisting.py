@@ -12,11 +12,13 @@ import asyncpg
 from asyncflow.errors import StoreError, UsageError
 from asyncflow.stores.postgres import wire
 from asyncflow.stores.postgres.address import Address
-from asyncflow.stores.protocol import READ_BYTES, Append, Batch, Create, Operation, Row
+from asyncflow.stores.postgres.schema import FORMAT
+from asyncflow.stores.protocol import READ_BYTES, Append, Batch, Create, Operation, Outdated, Row
 
 _Call = Callable[[Any, Address, str, Sequence[object]], Awaitable[Sequence[Any]]]
 
 _NO_SUCH_SCHEMA_OR_FUNCTION = ("3F000", "42883")
+_OUTDATED = "AF001"
 
 
 async def _asyncpg(connection: Any, address: Address, function: str, args: Sequence[object]) -> Sequence[Any]:
@@ -62,9 +64,14 @@ class Enlisted:
 
     async def _call(self, function: str, *args: object) -> Sequence[Any]:
         try:
-            return await self._driver(self._connection, self._address, function, args)
+            return await self._driver(self._connection, self._address, function, (FORMAT, *args))
         except Exception as error:
-            if getattr(getattr(error, "orig", error), "sqlstate", None) in _NO_SUCH_SCHEMA_OR_FUNCTION:
+            state = getattr(getattr(error, "orig", error), "sqlstate", None)
+            if state == _OUTDATED:
+                raise Outdated(
+                    f"a later release has migrated the store at {self._address.place}; upgrade asyncflow"
+                ) from error
+            if state in _NO_SUCH_SCHEMA_OR_FUNCTION:
                 raise StoreError(
                     f"the database of connection= has no asyncflow store in schema {self._address.schema!r}; "
                     f"it must be the store's own database, {self._address.place}"

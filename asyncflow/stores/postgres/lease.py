@@ -7,6 +7,7 @@ import threading
 
 from asyncflow.stores.postgres.address import Address
 from asyncflow.stores.postgres.pool import Pool
+from asyncflow.stores.postgres.schema import FORMAT
 
 _ENDING_SECONDS = 0.5
 
@@ -52,7 +53,7 @@ class Lease:
     async def _renew(self, patience: float | None) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                await self._pool.call("renew", self._worker, self._seconds, repeatable=True)
+                await self._pool.call("renew", FORMAT, self._worker, self._seconds, repeatable=True)
                 return
         raise self._address.failure(TimeoutError())
 

@@ -10,12 +10,13 @@ import asyncpg
 from asyncflow.errors import StoreError
 from asyncflow.stores.postgres.address import Address
 
-MIGRATIONS = ["format_1", "format_2"]
+MIGRATIONS = ["format_1", "format_2", "format_3"]
 """Step n takes a schema from format n to format n + 1. A released step never changes.
 
 The functions are installed afresh after the last step, so a change to one needs a new step, even if it is empty.
 """
-_FUNCTIONS = ["commit", "lone", "claims", "reads", "purge", "settings"]
+FORMAT = len(MIGRATIONS)
+_FUNCTIONS = ["commit", "lone", "offers", "claims", "reads", "purge", "settings"]
 
 _OLDEST_SERVER = 13
 _CONTENTS = """select
@@ -39,10 +40,8 @@ async def _format(db: asyncpg.Connection[Any], address: Address) -> int | None:
         if not ours:
             raise StoreError(f"{where} is not asyncflow's; give asyncflow a schema of its own with ?schema=name")
         [(version,)] = await db.fetch(f"select version from {address.quoted_schema}.format")
-        if version > len(MIGRATIONS):
-            raise StoreError(
-                f"{where} has format {version}, and this release reads up to {len(MIGRATIONS)}; upgrade asyncflow"
-            )
+        if version > FORMAT:
+            raise StoreError(f"{where} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
         return int(version)
     return None
 
@@ -54,7 +53,7 @@ async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool) -
     if (encoding := db.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"the database at {address.place} has the encoding {encoding}; asyncflow needs UTF8")
     version = await _format(db, address)
-    if version == len(MIGRATIONS):
+    if version == FORMAT:
         return
     if not (version or create):
         raise StoreError(f"there is no asyncflow store in schema {address.schema!r} at {address.place}")
@@ -67,5 +66,5 @@ async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool) -
         await db.execute(f"set local search_path = {address.quoted_schema}, pg_temp")
         for name in (*steps, *_FUNCTIONS):
             await db.execute(_script(name))
-        await db.execute(f"update format set version = {len(MIGRATIONS)}; select durably()")
+        await db.execute(f"update format set version = {FORMAT}; select durably()")
     await db.execute("commit")

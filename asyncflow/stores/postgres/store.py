@@ -17,11 +17,13 @@ from asyncflow.stores.postgres.enlisting import Enlisted
 from asyncflow.stores.postgres.hints import Hints
 from asyncflow.stores.postgres.lease import Lease
 from asyncflow.stores.postgres.pool import Pool
+from asyncflow.stores.postgres.schema import FORMAT
 from asyncflow.stores.protocol import (
     ENDED,
     MAIL_BYTES,
     MAIL_LIMIT,
     READ_BYTES,
+    SHORT_BATCH,
     SHORT_HISTORY,
     UNLISTED,
     Append,
@@ -30,6 +32,7 @@ from asyncflow.stores.protocol import (
     Create,
     Mail,
     Operation,
+    Outdated,
     Poll,
     Row,
     Status,
@@ -55,6 +58,8 @@ class PostgresStore:
     _writer: Pool
     _readers: Pool
     _hints: Hints
+    _machines: Collection[str] = ()
+    _leftovers = _enrolled = False
 
     def __init__(self, url: str, create: bool = True) -> None:
         self._address, self._create = Address.parse(url), create
@@ -67,7 +72,7 @@ class PostgresStore:
         self._worker = secrets.token_hex(8)
         self._writer, self._readers = Pool(self._address, 1), Pool(self._address, _READERS)
         self._hints = Hints(self._address, self._worker, hint)
-        self._open = True
+        self._open, self._machines, self._leftovers = True, (), False
         try:
             await self._prepare()
             await self._hints.start()
@@ -88,6 +93,13 @@ class PostgresStore:
             failure = self._address.failure(error)
         raise failure
 
+    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
+        self._machines, self._leftovers, self._enrolled = machines, leftovers, False
+        [(known,)] = await self._writer.call("enrol", FORMAT, self._worker, list(machines), repeatable=True)
+        if known:
+            await self._writer.call("offer_again", FORMAT, list(machines), repeatable=True)
+            self._enrolled = True
+
     async def close(self) -> None:
         if not self._open:
             return
@@ -101,7 +113,7 @@ class PostgresStore:
             with contextlib.suppress(StoreError, TimeoutError):
                 async with asyncio.timeout(_LEAVING_SECONDS):
                     if lease is not None:
-                        await self._writer.call("leave", self._worker, repeatable=True)
+                        await self._writer.call("leave", FORMAT, self._worker, repeatable=True)
                         self._hints.send()
                     await self._hints.flush()
 
@@ -127,7 +139,7 @@ class PostgresStore:
         if lone is not None and (await self._writer.call(*lone))[0][0]:
             verdicts = [True]
         else:
-            [(accepted,)] = await self._writer.call("commit_group", self._worker, now, *wire.pack(operations))
+            [(accepted,)] = await self._writer.call("commit_group", FORMAT, self._worker, now, *wire.pack(operations))
             verdicts = wire.verdicts(accepted, operations)
         if any(map(_concerns_others, operations)):
             self._hints.send()
@@ -135,14 +147,17 @@ class PostgresStore:
 
     async def poll(self, poll: Poll) -> Work:
         with self._noting_failure():
-            [(claimed, has_mail, undelivered, next_due)] = await self._writer.call(
+            if self._machines and not self._enrolled:  # it was taken for dead
+                await self.enrol(self._machines, self._leftovers)
+            [(claimed, has_mail, undelivered, next_due, self._enrolled)] = await self._writer.call(
                 "poll",
+                FORMAT,
                 self._worker,
                 poll.now,
                 list(poll.machines),
                 [str(most) for most in poll.machines.values()],
                 poll.room,
-                poll.unblock,
+                self._leftovers,
                 None if poll.holding is None else wire.as_json(dict.fromkeys(poll.holding)),
                 time.monotonic() - self._last_failure,
             )
@@ -151,7 +166,9 @@ class PostgresStore:
         mail: list[Mail] = []
         if has_mail:  # true after any claim, as a claimed run is still due
             short = [row.id for row in rows if row.seq <= SHORT_HISTORY]
-            found = await self._writer.call("fetch_work", self._worker, poll.now, short, MAIL_LIMIT, MAIL_BYTES)
+            found = await self._writer.call(
+                "fetch_work", FORMAT, self._worker, poll.now, short, SHORT_BATCH, MAIL_LIMIT, MAIL_BYTES
+            )
             for id, run, at, body, sender, seq, count in found:
                 if id is None:
                     histories[run].append(Batch(seq, count, at, body))
@@ -173,7 +190,16 @@ class PostgresStore:
         return next(self._versions)
 
     async def _ask(self, function: str, *args: object) -> list[Any]:
-        return await self._readers.call(function, *args, repeatable=True)
+        try:
+            return await self._readers.call(function, FORMAT, *args, repeatable=True)
+        except StoreError as error:
+            if str(error).endswith("; upgrade asyncflow"):
+                raise Outdated(*error.args) from None
+            raise
+
+    async def has_other_taker(self, id: str) -> bool:
+        [(found,)] = await self._ask("has_other_taker", id, self._worker)
+        return bool(found)
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return wire.rows_of(await self._ask("get_runs", list(ids)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from asyncflow.stores.postgres.schema import FORMAT
 from asyncflow.stores.protocol import Append, Create, Operation, Row, Send
 
 _ROW_FIELDS = len(Row.__struct_fields__)
@@ -33,12 +34,12 @@ def verdicts(accepted: str, operations: Sequence[Operation]) -> list[bool]:
 
 def lone_call(op: Operation, worker: str, now: float) -> tuple[Any, ...] | None:
     """The function that may take this operation by itself, and its arguments."""
-    if isinstance(op, Append) and len(op.batches) == 1 and op.due is None and not (op.read or op.checkpoint):
+    if isinstance(op, Append) and len(op.batches) == 1 and op.is_step(op.release):
         [batch] = op.batches
-        if op.status == ("completed" if op.release else "running") and op.reason is None:
-            return "advance", op.id, op.epoch, op.seq, batch.count, batch.time, batch.body, now, op.release
-    elif isinstance(op, Create) and op.owned and op.status == "running" and op.due is None and op.watcher is None:
-        return "start_run", worker, op.id, op.machine, op.epoch, op.batch.count, op.batch.time, op.batch.body, now
+        return "advance", FORMAT, op.id, op.epoch, op.seq, batch.count, batch.time, batch.body, now, op.release
+    if isinstance(op, Create) and op.is_plain_start():
+        batch = op.batch
+        return "start_run", FORMAT, worker, op.id, op.machine, op.epoch, batch.count, batch.time, batch.body, now
     return None
 
 
@@ -111,11 +112,15 @@ class _Packer:
                 "batches": [self._with_body(b.body, seq=b.seq, count=b.count, time=b.time) for b in op.batches],
             }
         )
-        if op.read or op.checkpoint:
+        if op.read or op.checkpoint or op.freed or op.forgive or op.refuses:
             extra: dict[str, object] = {"id": op.id, "epoch": op.epoch, "seq": op.seq, "read": list(op.read)}
             if op.checkpoint:
                 extra["checkpoint"] = op.checkpoint.seq
                 extra["pieces"] = [self._with_body(body, piece=n) for n, body in enumerate(op.checkpoint.pieces)]
+            if op.freed:
+                extra["freed"] = list(op.freed)
+            if op.forgive or op.refuses:
+                extra |= {"forgive": op.forgive, "refuses": op.refuses, "reason": op.reason}
             work["extras"][round].append(extra)
 
     def send(self, n: int, op: Send) -> None:

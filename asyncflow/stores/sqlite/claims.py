@@ -2,38 +2,47 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from sqlite3 import Connection
 
-from asyncflow.stores.protocol import MAIL_BYTES, MAIL_LIMIT, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
+from asyncflow.stores.protocol import MAIL_BYTES, MAIL_LIMIT, SHORT_BATCH, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
+from asyncflow.stores.sqlite import offers
 from asyncflow.stores.sqlite.presence import Presence
+from asyncflow.stores.sqlite.schema import ROW
 
-_CLAIMABLE = "owner is null and due is not null and status in ('running', 'waiting', 'failed')"
+_CLAIMABLE = "owner is null and due is not null and refusers is null and status in ('running', 'waiting', 'failed')"
 _FREE = "update runs set owner = null, epoch = epoch + 1, due = 0"
-_OWNERS = """with recursive owners(name) as (
+_WORKERS = """with recursive owners(name) as (
         select min(owner) from runs where owner is not null
         union all
         select (select min(owner) from runs where owner > name) from owners where name is not null
-    ) select name from owners where name != ?"""
+    ) select name, 0 from owners where name is not null union all select id, 1 from workers"""
 _EARLIEST = f"""select
     (select min((select min(due) from runs where machine = value and {_CLAIMABLE})) from json_each(?)),
-    (select min(due) from runs where owner = ?)"""
+    (select min(due) from runs where owner = ?),
+    (select min(machine) is not null from runs indexed by runs_refused where {offers.REFUSED})"""
 _CLAIM = f"""update runs set owner = ?, epoch = epoch + 1 where number in (
-    select number from runs where machine = ? and due <= ? and {_CLAIMABLE} order by due limit ?) returning *"""
-_SHORT_HISTORIES = """select run, seq, count, time, body from history where run in (
-    select value from json_each(?) where (select max(length(body)) from history where run = value) < 4096
+    select number from runs where machine = ? and due <= ? and {_CLAIMABLE} order by due limit ?) returning {ROW}"""
+_SHORT_HISTORIES = f"""select run, seq, count, time, body from history where run in (
+    select value from json_each(?) where (select max(length(body)) from history where run = value) < {SHORT_BATCH}
     ) order by run, seq"""
 _MAIL = """select inbox.id, runs.id, at, body, sender from runs cross join inbox indexed by inbox_order on run = number
     where owner = ?1 and runs.due <= ?2 and inbox.due <= ?2 order by runs.due, number, at, inbox.id"""
 
 
-def poll(db: Connection, presence: Presence, request: Poll) -> Work:
-    worker, machines = presence.worker, json.dumps(list(request.machines))
-    _free(db, presence, request, machines)
+def poll(db: Connection, presence: Presence, enrolled_for: Collection[str], leftovers: bool, request: Poll) -> Work:
+    worker, machines = presence.worker, json.dumps([] if leftovers else list(request.machines))
+    workers = db.execute(_WORKERS).fetchall()
+    if enrolled_for and (worker, 1) not in workers:  # it was taken for dead
+        offers.enrol(db, worker, enrolled_for)
+    _free(db, worker, [name for name in dict(workers) if name != worker and presence.is_gone(name)], request.holding)
     claimed: list[tuple[Row, list[Batch]]] = []
-    theirs, mine = db.execute(_EARLIEST, [machines, worker]).fetchone()
-    if request.room > 0 and theirs is not None and theirs <= request.now:
-        claimed = _claim(db, worker, request)
-        theirs, mine = db.execute(_EARLIEST, [machines, worker]).fetchone()
+    theirs, mine, any_refused = db.execute(_EARLIEST, [machines, worker]).fetchone()
+    refused, on_offer = offers.offer_what_is_due(db, worker, request) if any_refused else (None, False)
+    ordinary = theirs is not None and theirs <= request.now
+    if request.room > 0 and (ordinary or on_offer):
+        claimed = _claim(db, worker, request, on_offer, ordinary)
+        theirs, mine, _ = db.execute(_EARLIEST, [machines, worker]).fetchone()
     mail: list[Mail] = []
     more, size = False, 0
     if mine is not None and mine <= request.now:
@@ -44,31 +53,32 @@ def poll(db: Connection, presence: Presence, request: Poll) -> Work:
             mail.append(Mail(*row))
             size += len(mail[-1].body)
         cursor.close()
-    return Work(claimed, mail, more, min((due for due in (theirs, mine) if due is not None), default=None))
+    return Work(claimed, mail, more, min((due for due in (theirs, mine, refused) if due is not None), default=None))
 
 
-def _free(db: Connection, presence: Presence, request: Poll, machines: str) -> None:
-    gone = [row for row in db.execute(_OWNERS, [presence.worker]).fetchall() if presence.is_gone(row[0])]
-    blocked = "status = 'blocked' and machine in (select value from json_each(?))"
-    unblock = request.unblock and db.execute(f"select 1 from runs where {blocked}", [machines]).fetchone()
-    if not (gone or unblock or request.holding is not None):
+def _free(db: Connection, worker: str, gone: list[str], holding: Collection[str] | None) -> None:
+    if not gone and holding is None:
         return
     db.execute("begin immediate")
-    db.executemany(f"{_FREE}, crashes = crashes + (status = 'running') where owner = ?", gone)
-    if unblock:
-        db.execute(f"{_FREE}, status = 'running', reason = null where {blocked}", [machines])
-    if request.holding is not None:
+    for other in gone:
+        db.execute(f"{_FREE}, crashes = crashes + (status = 'running') where owner = ?", [other])
+        offers.strike_off(db, other)
+    if holding is not None:
         strays = f"{_FREE} where owner = ? and id not in (select value from json_each(?))"
-        db.execute(strays, [presence.worker, json.dumps(list(request.holding))])
+        db.execute(strays, [worker, json.dumps(list(holding))])
     db.execute("commit")
 
 
-def _claim(db: Connection, worker: str, request: Poll) -> list[tuple[Row, list[Batch]]]:
+def _claim(db: Connection, worker: str, request: Poll, on_offer: bool, ordinary: bool) -> list[tuple[Row, list[Batch]]]:
     rows: list[Row] = []
     db.execute("begin immediate")
     for machine, most in request.machines.items():
-        found = db.execute(_CLAIM, [worker, machine, request.now, min(most, request.room - len(rows))]).fetchall()
-        rows += [Row(*row) for row in found]
+        room = min(request.room, len(rows) + most)
+        if on_offer:
+            rows += offers.claim(db, worker, machine, request.now, room - len(rows))
+        if ordinary:
+            found = db.execute(_CLAIM, [worker, machine, request.now, room - len(rows)]).fetchall()
+            rows += [Row(*row) for row in found]
     histories = defaultdict(list)
     for number, *batch in db.execute(
         _SHORT_HISTORIES, [json.dumps([r.number for r in rows if r.seq <= SHORT_HISTORY])]
@@ -80,8 +90,10 @@ def _claim(db: Connection, worker: str, request: Poll) -> list[tuple[Row, list[B
 
 def seize(db: Connection, id: str, until: float) -> Row | None:
     db.execute("begin immediate")
+    offers.reopen(db, id, forgive=True)
     found = db.execute(
-        "update runs set owner = null, epoch = epoch + 1, crashes = 0, due = ? where id = ? returning *", [until, id]
+        f"update runs set owner = null, epoch = epoch + 1, crashes = 0, due = ? where id = ? returning {ROW}",
+        [until, id],
     ).fetchall()
     db.execute("commit")
     return Row(*found[0]) if found else None

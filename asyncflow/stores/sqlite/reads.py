@@ -4,18 +4,21 @@ import json
 from sqlite3 import Connection
 
 from asyncflow.stores.protocol import READ_BYTES, UNLISTED, Batch, Checkpoint, Mail, Row, Status
+from asyncflow.stores.sqlite.schema import ROW
+
+_NAMED = ", ".join(f"runs.{column}" for column in Row.__struct_fields__)
 
 
 def get(db: Connection, ids: list[str]) -> list[Row]:
-    rows = db.execute("select runs.* from json_each(?) wanted cross join runs on runs.id = value", [json.dumps(ids)])
+    rows = db.execute(f"select {_NAMED} from json_each(?) cross join runs on runs.id = value", [json.dumps(ids)])
     return [Row(*row) for row in rows]
 
 
 def watched_by(db: Connection, id: str) -> list[Row]:
     rows = db.execute(
-        """select child.* from runs parent
-        cross join watchers on watcher = parent.number cross join runs child on child.number = run
-        where parent.id = ? and child.status in ('running', 'waiting', 'blocked')""",
+        f"""select {_NAMED} from runs parent
+        cross join watchers on watcher = parent.number cross join runs on runs.number = run
+        where parent.id = ? and runs.status in ('running', 'waiting', 'blocked')""",
         [id],
     )
     return [Row(*row) for row in rows]
@@ -23,7 +26,7 @@ def watched_by(db: Connection, id: str) -> list[Row]:
 
 def scan(db: Connection, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
     rows = db.execute(
-        """select * from runs where number < ? and id is not null
+        f"""select {ROW} from runs where number < ? and id is not null
         and ifnull(machine = ?, not instr(machine, ?)) and status = ifnull(?, status) order by number desc limit ?""",
         [(1 << 63) - 1 if before is None else before, machine, UNLISTED, status, limit],
     )

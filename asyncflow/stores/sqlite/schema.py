@@ -4,6 +4,7 @@ import sqlite3
 from pathlib import Path
 
 from asyncflow.errors import StoreError
+from asyncflow.stores.protocol import Row
 from asyncflow.stores.sqlite.connection import Connection, check_library, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
@@ -50,10 +51,32 @@ MIGRATIONS = [
     create table watchers(run integer, watcher integer, primary key(run, watcher)) without rowid;
     create index watchers_reverse on watchers(watcher)
     """,
+    """
+    alter table runs add column refusers text;  -- a JSON array of workers, or null if the run has not been refused
+    alter table runs add column refusal text;
+    alter table runs add column offered integer not null default 0;
+    update runs set refusers = '[]', refusal = reason, offered = 1 where status = 'blocked';
+    drop index runs_blocked;
+    drop index runs_claimable;
+    create index runs_claimable on runs(machine, due)
+        where owner is null and due is not null and refusers is null and status in ('running', 'waiting', 'failed');
+    create index runs_refused on runs(machine, offered, due)
+        where refusers is not null and owner is null and status in ('running', 'waiting', 'failed', 'blocked');
+
+    create table workers(id text primary key, machines text not null) without rowid;
+    create table offers(worker text, machine text, run integer, primary key(worker, machine, run)) without rowid;
+    create index offers_reverse on offers(run);
+
+    drop index inbox_due;
+    create index inbox_due on inbox(run, due, at)
+    """,
 ]
 """Step n takes a database from format n to format n + 1. A released step never changes."""
 
 FORMAT = len(MIGRATIONS)
+
+ROW = ", ".join(Row.__struct_fields__)
+"""The columns of `runs` that make a `Row`."""
 
 BUSY_SECONDS = 0.1
 """How long SQLite itself waits for a lock. Its thread then looks up to see if the store is closing."""

@@ -1,12 +1,13 @@
 """A store in one SQLite file, shared by any number of processes on one machine."""
 
+import asyncio
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from sqlite3 import Connection
 
 from asyncflow.errors import StoreError, UsageError
 from asyncflow.stores.protocol import Batch, Checkpoint, Mail, Operation, Poll, Row, Status, Transaction, Work
-from asyncflow.stores.sqlite import claims, reads, schema, writes
+from asyncflow.stores.sqlite import claims, offers, reads, schema, writes
 from asyncflow.stores.sqlite.presence import Presence
 from asyncflow.stores.sqlite.thread import ConnectionThread
 
@@ -17,6 +18,8 @@ class SqliteStore:
     overlaps = False  # its thread needs the interpreter lock between statements
     _writer: ConnectionThread
     _reader: ConnectionThread
+    _machines: Collection[str] = ()
+    _leftovers = False
 
     def __init__(self, path: Path, create: bool = True) -> None:
         self._path, self._create = path, create
@@ -26,7 +29,7 @@ class SqliteStore:
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
         if not (self._create or self._path.exists()):
             raise StoreError(f"there is no database at {self._path}")
-        self._open = True
+        self._open, self._machines, self._leftovers = True, (), False
         self._writer = ConnectionThread(self._path, "asyncflow-sqlite-writer")
         self._reader = ConnectionThread(self._path, "asyncflow-sqlite-reader")
         try:
@@ -40,17 +43,30 @@ class SqliteStore:
         if lease is not None:
             self._presence = Presence(self._path, lease)
 
+    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
+        assert self._presence is not None
+        self._machines, self._leftovers = machines, leftovers
+        if machines:
+            await self._writer.run(offers.enrol, self._presence.worker, machines)
+
     async def close(self) -> None:
         if not self._open:
             return
         self._open = False
         try:
+            if self._machines and self._worker is not None:
+                # If the database is busy, the next poll of any worker finds that this one has gone.
+                self._writer.run(offers.leave, self._worker).add_done_callback(asyncio.Future.exception)
             await self._reader.close()
             await self._writer.close()
         finally:
             if self._presence is not None:
                 self._presence.leave()
                 self._presence = None
+
+    @property
+    def _worker(self) -> str | None:
+        return self._presence.worker if self._presence else None
 
     def within(self, connection: object) -> Transaction:
         raise UsageError("connection= needs a PostgreSQL store")
@@ -60,12 +76,11 @@ class SqliteStore:
             self._presence.renew()
 
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
-        worker = self._presence.worker if self._presence else None
-        return await self._writer.run(writes.commit, operations, worker, now)
+        return await self._writer.run(writes.commit, operations, self._worker, now)
 
     async def poll(self, poll: Poll) -> Work:
         assert self._presence is not None
-        return await self._writer.run(claims.poll, self._presence, poll)
+        return await self._writer.run(claims.poll, self._presence, self._machines, self._leftovers, poll)
 
     async def seize(self, id: str, until: float) -> Row | None:
         return await self._writer.run(claims.seize, id, until)
@@ -75,6 +90,9 @@ class SqliteStore:
 
     async def version(self) -> int:
         return await self._writer.run(reads.version)
+
+    async def has_other_taker(self, id: str) -> bool:
+        return await self._reader.run(offers.has_other_taker, id, self._worker)
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return await self._reader.run(reads.get, list(ids))

@@ -12,7 +12,8 @@ from itertools import chain
 from sqlite3 import Connection
 from typing import Any
 
-from asyncflow.stores.protocol import ENDED, FINAL, Append, Create, Operation, Send
+from asyncflow.stores.protocol import ENDED, FINAL, Append, Checkpoint, Create, Operation, Send
+from asyncflow.stores.sqlite import offers
 
 _ROWS = 64
 _NUMBER = "(select number from runs where id = ?)"
@@ -41,6 +42,8 @@ _WATCHERS = """select watcher.number, run.id from json_each(?) ended
     cross join watchers on watchers.run = run.number
     cross join runs watcher on watcher.number = watchers.watcher
     where watcher.status not in ('completed', 'cancelled', 'purged')"""
+_ADDRESSEE = """select number, status, exists(select 1 from mail_keys where run = number and key = ?2),
+    exists(select 1 from inbox where run = number and inbox.due = 0 and at > ?3) from runs where id = ?1"""
 _POST = "insert into inbox(run, due, at, sender, body) values {}", "(?,?,?,?,?)"
 _STIR = (
     "update runs set due = column2 from (values {}) v where number = column1 and ifnull(due > column2, 1)",
@@ -97,8 +100,9 @@ def commit(db: Connection, operations: Sequence[Operation], worker: str | None, 
 
 def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: float) -> bool:
     """The creates and appends. False, with part of the work done, if any is refused."""
-    creates, history, checkpoints = [], [], []
+    creates, history, uncommon = [], [], []
     read: list[int] = []
+    refusers: dict[str, str | None] = {}
     advances: list[tuple[Any, ...]] = []
     updates: list[tuple[Any, ...]] = []
     releases: list[tuple[Any, ...]] = []
@@ -111,18 +115,16 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
             history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
             continue
         row = op.id, op.epoch, op.seq, op.next_seq, now
-        if op.release:
-            releases.append((*row, op.status, op.reason, op.due))
-        elif op.status == "running" and op.due is None and op.batches and not op.read:
+        if op.is_step():
             advances.append(row)
         else:
-            updates.append((*row, op.status, op.reason, op.due))
+            (releases if op.release else updates).append((*row, op.status, op.reason, op.due))
+            read += op.read
+            uncommon.append(op)
+            if op.refuses:
+                refusers.update(db.execute("select id, owner from runs where id = ?", [op.id]).fetchall())
         for batch in op.batches:
             history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
-        if op.read:
-            read += op.read
-        if op.checkpoint:
-            checkpoints.append((op.id, op.checkpoint))
     if read:
         db.execute("delete from inbox where id in (select value from json_each(?))", [json.dumps(read)])
     if (
@@ -133,12 +135,23 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
     ):
         return False
     _many(db, _HISTORY, history)
-    for run, checkpoint in checkpoints:
-        db.execute(f"delete from checkpoints where run = {_NUMBER}", [run])
-        pieces = [(run, n, checkpoint.seq, piece) for n, piece in enumerate(checkpoint.pieces)]
-        db.executemany(f"insert into checkpoints values({_NUMBER},?,?,?)", pieces)
-        db.execute("update runs set checkpoint = ? where id = ?", [checkpoint.seq, run])
+    for op in uncommon:
+        if op.checkpoint:
+            _save(db, op.id, op.checkpoint)
+        if op.freed:
+            db.executemany(f"delete from mail_keys where run = {_NUMBER} and key = ?", [(op.id, k) for k in op.freed])
+        if op.forgive:
+            db.execute("update runs set refusers = null where id = ? and refusers is not null", [op.id])
+        if op.refuses:
+            offers.refuse(db, op.id, refusers.get(op.id))
     return True
+
+
+def _save(db: Connection, run: str, checkpoint: Checkpoint) -> None:
+    db.execute(f"delete from checkpoints where run = {_NUMBER}", [run])
+    pieces = [(run, n, checkpoint.seq, piece) for n, piece in enumerate(checkpoint.pieces)]
+    db.executemany(f"insert into checkpoints values({_NUMBER},?,?,?)", pieces)
+    db.execute("update runs set checkpoint = ? where id = ?", [checkpoint.seq, run])
 
 
 def _advance(db: Connection, rows: list[tuple[Any, ...]]) -> int:
@@ -150,21 +163,20 @@ def _advance(db: Connection, rows: list[tuple[Any, ...]]) -> int:
 
 
 def _send(db: Connection, op: Send) -> bool:
-    found = db.execute(
-        "select number, status, exists(select 1 from mail_keys where run = number and key = ?) from runs where id = ?",
-        [op.key, op.id],
-    ).fetchone()
+    found = db.execute(_ADDRESSEE, [op.id, op.key, op.at]).fetchone()
     if found is None:
         return False
-    number, status, delivered = found
+    number, status, delivered, overtakes = found
     if delivered or status in FINAL:
         return bool(delivered)
     due = op.at if op.delayed else 0.0
     db.execute("insert into mail_keys values(?,?)", [number, op.key])
+    if overtakes and not op.delayed:
+        db.execute("update inbox set at = ?2 where run = ?1 and due = 0 and at > ?2", [number, op.at])
     _many(db, _POST, [(number, due, op.at, None, op.body)])
     _many(db, _STIR, [(number, due)])
-    if op.unblock and status == "blocked":
-        db.execute("update runs set status = 'running', reason = null where number = ?", [number])
+    if op.unblock:
+        offers.reopen(db, op.id, forgive=False)
     return True
 
 

@@ -6,6 +6,18 @@
 -- * Operations come as JSON. Their bodies are slices of one bytea, named by `start` and `size`.
 -- * `offset 0` and joins on ctid leave the planner one way to reach a row, however small the table was
 --   when it made the plan.
+-- * A store says which format it `speaks` in each call, since a later release may have migrated the schema since it
+--   opened. Its commits are then refused, and all else raises.
+
+create or replace function check_format(speaks integer) returns void language plpgsql stable as $$
+declare
+    stored integer := (select version from format);
+begin
+    if stored <> speaks then
+        raise 'the store has format %, and this release reads up to %; upgrade asyncflow', stored, speaks
+            using errcode = 'AF001';
+    end if;
+end $$;
 
 create or replace function durably() returns text language sql as $$
     select case when current_setting('synchronous_commit') = 'off' then set_config('synchronous_commit', 'on', true) end
@@ -95,7 +107,7 @@ begin
 end $$;
 
 -- Move mail to the inboxes of those runs that can be locked now. The rest stays for the next poll, so mail that
--- races a release is never lost between the two.
+-- races a release is never lost between the two. Undelayed mail brings what was before it back to its own time.
 create or replace function deliver(numbers bigint[]) returns void language plpgsql as $$
 begin
     numbers := array(
@@ -110,12 +122,24 @@ begin
     ), keyed as (
         insert into mail_keys select run, key from fresh where key is not null
     ), delivered as (
-        insert into inbox select id, run, due, at, sender, body from fresh
+        insert into inbox
+        select id, run, due,
+            case when due = 0 and key is not null
+                then min(at) over (partition by run, due, key is null order by id desc) else at end,
+            sender, body
+        from fresh
+    ), brought_back as (
+        update inbox set at = earliest
+        from (select run, min(at) earliest from fresh where due = 0 and key is not null group by run) new,
+            lateral (select ctid place from inbox where run = new.run and due = 0 and at > earliest offset 0) old
+        where inbox.ctid = place
     )
     update runs set
         due = least(runs.due, mail.due),
         status = case when unblock and status = 'blocked' then 'running' else status end,
-        reason = case when unblock and status = 'blocked' then null else reason end
+        reason = case when unblock and status = 'blocked' then null else reason end,
+        refusers = case when unblock and refusers is not null then '{}' else refusers end,
+        offered = offered and not unblock
     from (
         select (select ctid from runs where number = run) place, min(due) due, bool_or(unblock) unblock
         from fresh group by run
@@ -123,18 +147,21 @@ begin
     where runs.ctid = place and (runs.due is null or runs.due > mail.due or unblock);
 end $$;
 
--- The runs are locked and distinct. `extras` repeats the appends that have read mail or bring a checkpoint.
+-- The runs are locked and distinct. `extras` repeats the appends that do more than write batches and a status.
 create or replace function append(
     ops jsonb, extras jsonb, blob bytea, now float8, out accepted integer[], out ended bigint[]
 ) language plpgsql as $$
 declare
     extra record;
+    refused bigint[];
 begin
     if extras <> '[]' then
         for extra in
             select op.*, number
-            from jsonb_to_recordset(extras)
-                    op(id text, epoch bigint, seq bigint, read bigint[], checkpoint bigint, pieces jsonb),
+            from jsonb_to_recordset(extras) op(
+                    id text, epoch bigint, seq bigint, read bigint[], checkpoint bigint, pieces jsonb,
+                    freed text[], forgive boolean, refuses boolean, reason text
+                ),
                 run_named(op.id) run
             where (run.epoch, run.seq) = (op.epoch, op.seq)
         loop
@@ -146,6 +173,21 @@ begin
                 insert into checkpoints select extra.number, extra.checkpoint, piece, substring(blob, start, size)
                 from jsonb_to_recordset(extra.pieces) pieces(piece integer, start integer, size integer);
                 update runs set checkpoint = extra.checkpoint where number = extra.number;
+            end if;
+            if extra.freed is not null then
+                delete from mail_keys
+                where run = extra.number and key = any(array(select brief(name) from unnest(extra.freed) name));
+            end if;
+            if extra.forgive then
+                update runs set refusers = null where number = extra.number and refusers is not null;
+            end if;
+            if extra.refuses then
+                -- Refusers that have gone are dropped on the way.
+                update runs set
+                    refusal = extra.reason,
+                    refusers = array(select w.id from workers w where w.id = any(refusers || owner))
+                where number = extra.number;
+                refused := refused || extra.number;
             end if;
         end loop;
     end if;
@@ -172,6 +214,9 @@ begin
     )
     select array_agg(n), array_agg(number) filter (where status in ('completed', 'cancelled', 'failed'))
     into accepted, ended from op;
+    if refused is not null then
+        perform offer(refused);
+    end if;
 end $$;
 
 -- Gives the watchers that were posted to.
@@ -190,7 +235,7 @@ begin
     return told;
 end $$;
 
-create or replace function commit_group(worker text, now float8, document text, blob bytea) returns text
+create or replace function commit_group(speaks integer, worker text, now float8, document text, blob bytea) returns text
 language plpgsql as $$
 declare
     work jsonb := document;
@@ -199,7 +244,10 @@ declare
     posted bigint[];
     step record;
 begin
-    perform durably(), take_turn(worker);
+    perform durably(), take_turn(worker) from format where version = speaks;
+    if not found then
+        return '[]';
+    end if;
     if work ? 'creates' then
         accepted := accepted || create_free_runs(work -> 'creates', blob, worker, now);
     end if;
@@ -234,13 +282,14 @@ begin
 end $$;
 
 -- Creates and sends inside an application's transaction. It locks no run, and leaves delivery to the workers.
-create or replace function enlist(now float8, document text, blob bytea, out accepted text, out transaction text)
-language plpgsql as $$
+create or replace function enlist(
+    speaks integer, now float8, document text, blob bytea, out accepted text, out transaction text
+) language plpgsql as $$
 declare
     work jsonb := document;
     made integer[];
 begin
-    perform durably();
+    perform check_format(speaks), durably();
     made := create_runs(work -> 'creates', blob, null, now);
     accepted := to_json('{}' || made || (post(work -> 'sends', blob)).accepted);
     transaction := pg_current_xact_id();

@@ -2,12 +2,16 @@
 -- every microsecond, so these take plain arguments and only the commonest case. False means "ask `commit_group`".
 
 create or replace function start_run(
-    worker text, name text, of_machine text, held bigint, records integer, sealed float8, batch bytea, now float8
+    speaks integer, worker text, name text, of_machine text, held bigint, records integer, sealed float8, batch bytea,
+    now float8
 ) returns boolean language plpgsql set lock_timeout = '10ms' as $$
 declare
     made bigint;
 begin
-    perform durably(), take_turn(worker);
+    perform durably(), take_turn(worker) from format where version = speaks;
+    if not found then
+        return false;
+    end if;
     insert into runs(id, machine, status, owner, epoch, seq, created, updated)
     values (name, of_machine, 'running', worker, held, records, now, now)
     on conflict do nothing returning number into made;
@@ -20,8 +24,8 @@ exception when lock_not_available then
 end $$;
 
 create or replace function advance(
-    name text, held bigint, last bigint, records integer, sealed float8, batch bytea, now float8,
-    completes boolean default false
+    speaks integer, name text, held bigint, last bigint, records integer, sealed float8, batch bytea, now float8,
+    completes boolean
 ) returns boolean language plpgsql as $$
 declare
     advanced bigint;
@@ -33,6 +37,7 @@ begin
         owner = case when not completes then owner end,
         finished = case when completes then now end
     where brief(id) = brief(name) and epoch = held and seq = last and status = 'running' and due is null
+        and speaks = (select version from format)
     returning number into advanced;
     if not found then
         return false;

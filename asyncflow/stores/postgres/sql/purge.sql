@@ -8,12 +8,13 @@ create or replace function is_needed(child bigint) returns boolean language sql 
 $$;
 
 -- A run loses its id at once and its rows a batch at a time, so nobody reads half a history.
-create or replace function purge(before float8, most integer) returns boolean language plpgsql as $$
+create or replace function purge(speaks integer, before float8, most integer) returns boolean language plpgsql as $$
 declare
     doomed bigint[];
     part record;
     deleted bigint;
 begin
+    perform check_format(speaks);
     if not pg_try_advisory_xact_lock(hashtextextended('asyncflow purge ' || current_schema, 0)) then
         return false;
     end if;

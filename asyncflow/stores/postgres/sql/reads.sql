@@ -1,25 +1,30 @@
 -- Reading. Mail that has arrived counts as unread, whether or not it has been delivered.
 
-create or replace function get_runs(names text[]) returns setof runs language plpgsql stable as $$
+create or replace function get_runs(speaks integer, names text[]) returns setof runs language plpgsql stable as $$
 begin
+    perform check_format(speaks);
     return query
         select number, id, machine, status, reason, owner, epoch, seq, checkpoint,
-            least(due, (select min(due) from arrivals where run = number)), created, updated, crashes, finished
+            least(due, (select min(due) from arrivals where run = number)), created, updated, crashes, finished,
+            refusers, refusal, offered
         from unnest(names) name, lateral (select * from runs where brief(id) = brief(name) offset 0) named;
 end $$;
 
-create or replace function watched_by(name text) returns setof runs language plpgsql stable as $$
+create or replace function watched_by(speaks integer, name text) returns setof runs language plpgsql stable as $$
 begin
+    perform check_format(speaks);
     return query
-        select * from get_runs(array(
+        select * from get_runs(speaks, array(
             select (select id from runs where number = run) from watchers
             where watcher = (select number from run_named(name))
         )) where status in ('running', 'waiting', 'blocked');
 end $$;
 
-create or replace function scan(of_machine text, with_status text, before bigint, most bigint, unlisted text)
-returns setof runs language plpgsql stable as $$
+create or replace function scan(
+    speaks integer, of_machine text, with_status text, before bigint, most bigint, unlisted text
+) returns setof runs language plpgsql stable as $$
 begin
+    perform check_format(speaks);
     return query
         select * from runs
         where number < coalesce(before, 9223372036854775807) and id is not null
@@ -27,12 +32,14 @@ begin
         order by number desc limit most;
 end $$;
 
-create or replace function read_history(name text, first bigint, records bigint, backwards boolean, bytes bigint)
-returns table(seq bigint, count integer, "time" float8, body bytea) language plpgsql stable as $$
+create or replace function read_history(
+    speaks integer, name text, first bigint, records bigint, backwards boolean, bytes bigint
+) returns table(seq bigint, count integer, "time" float8, body bytea) language plpgsql stable as $$
 declare
     wanted bigint := (select number from run_named(name));
     batches refcursor;
 begin
+    perform check_format(speaks);
     if backwards then
         open batches no scroll for select h.seq, h.count, h.time, h.body from history h
             where run = wanted and h.seq <= first order by h.seq desc;
@@ -51,22 +58,35 @@ begin
     close batches;
 end $$;
 
-create or replace function unread(name text, most bigint)
+create or replace function unread(speaks integer, name text, most bigint)
 returns table(id bigint, run text, at float8, body bytea, sender text) language plpgsql stable as $$
 declare
     wanted bigint := (select number from run_named(name));
 begin
+    perform check_format(speaks);
     return query
-        (select m.id, name, m.at, m.body, m.sender from inbox m where m.run = wanted order by m.at, m.id limit most)
-        union all
-        select m.id, name, m.at, m.body, m.sender
-        from (select *, row_number() over (partition by key order by a.id) nth from arrivals a where a.run = wanted) m
-        where key is null or nth = 1 and not exists(select from mail_keys k where k.run = wanted and k.key = m.key)
+        select m.id, name,
+            case when m.due = 0 and m.sender is null
+                then min(m.at) over (partition by m.due, m.sender is null order by m.late desc, m.place desc, m.id desc)
+                else m.at end,
+            m.body, m.sender
+        from (
+            (select false late, i.at place, i.id, i.due, i.at, i.body, i.sender from inbox i
+                where i.run = wanted and i.due = 0 order by i.at, i.id limit most)
+            union all
+            (select false, i.at, i.id, i.due, i.at, i.body, i.sender from inbox i
+                where i.run = wanted and i.due <> 0 order by i.at, i.id limit most)
+            union all
+            select true, 0, a.id, a.due, a.at, a.body, a.sender
+            from (select *, row_number() over (partition by key order by x.id) nth from arrivals x where x.run = wanted) a
+            where key is null or nth = 1 and not exists(select from mail_keys k where k.run = wanted and k.key = a.key)
+        ) m
         order by 3, 1 limit most;
 end $$;
 
-create or replace function read_checkpoint(name text) returns table(seq bigint, body bytea)
+create or replace function read_checkpoint(speaks integer, name text) returns table(seq bigint, body bytea)
 language plpgsql stable as $$
 begin
+    perform check_format(speaks);
     return query select c.seq, c.body from checkpoints c where run = (select number from run_named(name)) order by piece;
 end $$;

@@ -2,17 +2,17 @@
 -- that will be large. The rest inherit these settings, which cost time on every call that applies them.
 do $$
 declare
-    name text;
+    signature regprocedure;
 begin
-    foreach name in array array[
-        'commit_group', 'start_run', 'advance', 'enlist', 'purge', 'renew', 'leave', 'poll', 'fetch_work',
-        'seize', 'announce', 'get_runs', 'watched_by', 'scan', 'read_history', 'unread', 'read_checkpoint'
-    ] loop
+    for signature in
+        select oid from pg_proc where pronamespace = (select oid from pg_namespace where nspname = current_schema)
+            and (proargnames[1] = 'speaks' and proname <> 'check_format' or proname = 'announce')
+    loop
         execute format(
-            'alter function %1$I.%2$I set search_path = %1$I, pg_temp set plan_cache_mode = force_generic_plan
+            'alter function %s set search_path = %I, pg_temp set plan_cache_mode = force_generic_plan
             set jit = off set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
             set extra_float_digits = 1',
-            current_schema, name
+            signature, current_schema
         );
     end loop;
 end $$;

@@ -1,0 +1,61 @@
+-- Clients of earlier formats may still be connected, and do not say which format they speak. The functions that they
+-- call keep their signatures, and now only say why. Such a client would repeat a failed commit for ever, so a commit is
+-- refused instead: the client then reads to learn why, and that error reaches its caller.
+do $$
+declare
+    old record;
+begin
+    for old in
+        select oid::regprocedure signature, proname, proconfig::text like '%search_path%' called_by_clients,
+            pg_get_function_arguments(oid) arguments, pg_get_function_result(oid) result
+        from pg_proc where pronamespace = (select oid from pg_namespace where nspname = current_schema)
+            and proname not in ('brief', 'announce')
+    loop
+        if to_regtype('former_run') is null then
+            -- A statement that a client has prepared must go on giving the same columns.
+            create type former_run as (
+                number bigint, id text collate "C", machine text collate "C", status text, reason text,
+                owner text collate "C", epoch bigint, seq bigint, checkpoint bigint, due float8, created float8,
+                updated float8, crashes integer, finished float8
+            );
+        end if;
+        execute format('drop function %s', old.signature);
+        continue when old.called_by_clients is not true;
+        execute format(
+            'create function %I(%s) returns %s language plpgsql as %L',
+            old.proname, old.arguments, replace(old.result, 'SETOF runs', 'SETOF former_run'),
+            case
+                when old.proname = 'commit_group' then $body$begin return '[]'; end$body$
+                when old.proname in ('start_run', 'advance') then 'begin return false; end'
+                else $body$begin
+                    raise 'a later release has migrated this store to a new format; upgrade asyncflow';
+                end$body$
+            end
+        );
+    end loop;
+end $$;
+
+-- A table that is published cannot be updated without one.
+alter table format replica identity full;
+
+alter table workers
+    add column machines text[],  -- null until the worker has enrolled
+    add column server timestamptz;  -- when the server that granted the lease was started
+
+alter table runs
+    add column refusers text[],  -- null if the run has not been refused
+    add column refusal text,
+    add column offered boolean not null default false;
+update runs set refusers = '{}', refusal = reason, offered = true where status = 'blocked';
+drop index runs_blocked, runs_claimable;
+create index runs_claimable on runs(brief(machine), due, number)
+    where owner is null and due is not null and refusers is null and status in ('running', 'waiting', 'failed');
+create index runs_refused on runs(brief(machine), offered, due)
+    where refusers is not null and owner is null and status in ('running', 'waiting', 'failed', 'blocked');
+
+create table offers(worker text collate "C", machine text collate "C", run bigint, primary key (worker, machine, run))
+    with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+create index offers_reverse on offers(run);
+
+drop index inbox_due;
+create index inbox_due on inbox(run, due, at);

@@ -1,0 +1,146 @@
+"""Workers of different code share a store."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from asyncflow import Client, Machine, RunCancelled, Schedule, child, resource, wait
+from asyncflow.testing import VirtualClock
+
+
+def release(ships):
+    """Without `ships`, the code lacks a state that runs of the other release need."""
+    m = Machine("order")
+
+    @m.state
+    async def approve(nested: bool | None) -> list[str]:
+        seen = []
+        for _ in range(2):
+            await wait("go")
+            seen.append(await who())
+        return seen + (await child("order", id="child") if nested else [])
+
+    @m.task
+    async def who() -> str:
+        return resource(str)
+
+    if ships:
+
+        @m.state(needs=(approve,))
+        async def ship(seen: list[str]) -> list[str]:
+            return seen
+
+    return m
+
+
+@pytest.fixture
+def worker(start):
+    async def worker(name, ships, **options):
+        return await start(release(ships), resources={str: name}, park_after=0, **options)
+
+    return worker
+
+
+@pytest.fixture
+async def parked(worker):
+    old = await worker("gone", ships=True)
+    for id, nested in ("x", False), ("parent", True):
+        await (await old.start("order", nested, id)).until_waiting()
+    await old.aclose()
+
+
+def refusals(caplog):
+    return sum("lacks the task 'ship'" in record.getMessage() for record in caplog.records)
+
+
+async def step(run):
+    await run.signal("go")
+    await run.until_waiting()
+    return (await run.describe()).status
+
+
+async def test_a_run_goes_to_the_worker_that_can_continue_it_and_does_not_bounce(worker, parked, caplog):
+    run = await (await worker("new", ships=False)).get("x")
+    assert await step(run) == "blocked"
+    await worker("old", ships=True)
+    assert (await run.describe()).status != "blocked"
+    await run.until_waiting()
+    await run.signal("go")
+    assert (await run.result(), refusals(caplog)) == (["old", "old"], 1)
+
+
+async def test_a_run_is_blocked_again_once_the_worker_that_could_continue_it_has_closed(worker, parked, caplog):
+    run = await (await worker("new", ships=False)).get("x")
+    await step(run)
+    old = await worker("old", ships=True)
+    await run.until_waiting()
+    await old.aclose()
+    assert await step(run) == "blocked"
+    assert "lacks the task 'ship'" in (await run.describe()).reason
+    assert refusals(caplog) == 1
+
+
+async def test_a_retry_lets_each_worker_try_again(worker, parked, caplog):
+    run = await (await worker("one", ships=False)).get("x")
+    await worker("two", ships=False)
+    assert (await step(run), refusals(caplog)) == ("blocked", 2)
+    await run.retry()
+    await run.until_waiting()
+    assert ((await run.describe()).status, refusals(caplog)) == ("blocked", 4)
+
+
+async def test_cancels_reach_a_run_that_every_worker_has_refused(worker, parked):
+    run = await (await worker("one", ships=False)).get("x")
+    await worker("two", ships=False)
+    await step(run)
+    await run.cancel()
+    await run.until_waiting()
+    await run.cancel(force=True)
+    with pytest.raises(RunCancelled):
+        await run.result()
+
+
+async def test_a_worker_for_leftovers_sees_out_refused_runs_and_takes_nothing_else(worker, parked):
+    sweeper = await worker("old", ships=True, leftovers=True)
+    fresh, parent = await sweeper.start("order", False), await sweeper.get("parent")
+    await worker("new", ships=False)
+    for run in fresh, parent, fresh, parent:
+        await step(run)
+    for _ in range(2):
+        await step(await sweeper.get("child"))
+    assert await fresh.result() == ["new", "new"]
+    assert await parent.result() == ["old", "old", "new", "new"]
+
+
+async def test_a_worker_for_leftovers_neither_plans_nor_fires_ticks(start):
+    m, clock = Machine("report"), VirtualClock(datetime(2030, 1, 1, 0, 30, tzinfo=UTC))
+
+    @m.state
+    async def write() -> None: ...
+
+    hourly, daily = Schedule(m, "0 * * * *"), Schedule(m, "15 1 * * *")
+    await (await start(m, schedules=[hourly], clock=clock)).aclose()
+    sweeper = await start(m, schedules=[hourly, daily], clock=clock, leftovers=True)
+    await clock.advance(3600)
+    assert [info async for info in sweeper.runs()] == []
+    await start(m, schedules=[hourly, daily], clock=clock)
+    await clock.advance(1)
+    assert [info.id[-20:] async for info in sweeper.runs()] == ["2030-01-01T01:00:00Z"]
+
+
+async def test_signals_keep_their_order_and_beat_a_deadline_whatever_their_senders_clocks_say(start, store):
+    m, clock = Machine("m"), VirtualClock()
+
+    @m.state
+    async def listen() -> list[int]:
+        first = await wait("last", timeout=60)
+        return [await wait("n") for _ in range(3)] + [first]
+
+    first = await start(m, clock=clock)
+    await (await first.start(m, id="x")).until_waiting()
+    await first.aclose()
+    for n, (event, hours) in enumerate([("n", 1), ("n", -1), ("n", 2), ("last", 0)]):
+        async with Client(store(), clock=VirtualClock(clock.now() + timedelta(hours=hours))) as sender:
+            await (await sender.get("x")).signal(event, n)
+    late = await start(m, clock=VirtualClock(clock.now() + timedelta(hours=3)))
+    assert await (await late.get("x")).result() == [0, 1, 2, 3]
