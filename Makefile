@@ -1,13 +1,25 @@
 PYTHON ?= python3
+NEWEST ?= $(PYTHON)
 SEEDS ?= 20000
 
-.PHONY: demo test lint bench soak package
+.PHONY: demo test test-newest test-oldest lint bench soak package
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/warehouse.py
 
 test: .venv/ready
 	.venv/bin/pytest -n 2 --dist worksteal
+
+# NEWEST=python3.14 names the interpreter. From 3.12 the tests also run on a loop with eager tasks.
+test-newest: .venv-newest/ready
+	.venv-newest/bin/pytest -n 2 --dist worksteal tests/runtime tests/codec tests/machine -k "not postgres and not uvloop"
+
+# With each dependency at its lower bound: the tests that lean on one, and the runtime's on one store and loop.
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/codec tests/machine tests/cli tests/swf tests/test_platforms.py \
+		tests/dashboard/test_api.py tests/dashboard/test_guards.py tests/reactors/test_processes.py \
+		tests/postgres/test_opening.py tests/postgres/test_transactions.py tests/postgres/test_urls.py
+	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/runtime -k "memory and uvloop"
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -34,4 +46,13 @@ package: .venv/ready
 .venv/ready .venv-demo/ready .venv-bench/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(INSTALL)
+	touch $@
+
+.venv-newest/ready: INTERPRETER = $(NEWEST)
+.venv-oldest/ready: INTERPRETER = $(PYTHON)
+
+.venv-newest/ready .venv-oldest/ready: .venv-%/ready: pyproject.toml tests/requirements.py
+	$(INTERPRETER) -m venv --clear $(@D)
+	$(@D)/bin/python -m tests.requirements $* > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile -e . -r $(@D)/requirements.txt
 	touch $@
