@@ -25,6 +25,15 @@ _CONCRETE: dict[Any, tuple[type, ...]] = {
 }
 
 
+def annotations_of(owner: Any) -> dict[str, Any]:
+    """Those of one class or function. A name that only type checkers import stays a reference."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
+    return inspect.get_annotations(owner)
+
+
 def origin_of(annotation: Any) -> Any:
     return get_origin(annotation) or annotation
 
@@ -102,7 +111,7 @@ def resolve(annotation: Any, module: str, names: dict[str, Any]) -> Any:
             f"what it names must exist at run time, at the top level of {module}"
         ) from None
     # A recursive alias leaves a reference to itself, which has to remember where it came from.
-    return _rewrite(hint, lambda part: _anchor(part, module))
+    return rewrite(hint, lambda part: _anchor(part, module))
 
 
 def _anchor(part: Any, module: str) -> Any:
@@ -112,21 +121,22 @@ def _anchor(part: Any, module: str) -> Any:
 
 
 def substitute(annotation: Any, bindings: dict[Any, Any]) -> Any:
-    return _rewrite(annotation, lambda part: bindings.get(part, part) if isinstance(part, TypeVar) else part)
+    return rewrite(annotation, lambda part: bindings.get(part, part) if isinstance(part, TypeVar) else part)
 
 
-def _rewrite(annotation: Any, change: Callable[[Any], Any]) -> Any:
+def rewrite(annotation: Any, change: Callable[[Any], Any]) -> Any:
+    """The annotation with `change` applied to each part, innermost first."""
     origin, args = get_origin(annotation), get_args(annotation)
     if not args or origin is Literal:
         return change(annotation)
-    parts = tuple(_rewrite(arg, change) for arg in args)
+    parts = tuple(rewrite(arg, change) for arg in args)
     if all(new is old for new, old in zip(parts, args, strict=True)):
-        return annotation
+        return change(annotation)
     if origin in (Union, UnionType):
-        return Union[parts]  # noqa: UP007
+        return change(Union[parts])  # noqa: UP007
     if origin is Annotated or qualifier_of(annotation):
-        return origin[parts if len(parts) > 1 else parts[0]]
-    return GenericAlias(origin, parts)
+        return change(origin[parts if len(parts) > 1 else parts[0]])
+    return change(GenericAlias(origin, parts))
 
 
 def _lineage(annotation: Any) -> Iterator[tuple[type, dict[Any, Any]]]:
@@ -147,9 +157,9 @@ def field_type(annotation: Any, name: str, declared: Any = None) -> Any:
     """
     lineage = dict(_lineage(annotation))
     classes = origin_of(annotation).__mro__
-    owner = next((cls for cls in classes if name in inspect.get_annotations(cls)), classes[0])
+    owner = next((cls for cls in classes if name in annotations_of(cls)), classes[0])
     if declared is None:
-        declared = inspect.get_annotations(owner).get(name, Any)
+        declared = annotations_of(owner).get(name, Any)
     names = {key: member for key, member in vars(owner).items() if isinstance(member, type)}
     names |= {each.__name__: each for each in (*getattr(owner, "__type_params__", ()), owner)}
     hint = resolve(declared, owner.__module__, names)

@@ -6,7 +6,7 @@ sealed: each is written as JSON as soon as it is dumped. A collection keeps its 
 shape that looks any deeper into data that it has dumped must pass it through `Budget.readable` first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgspec
@@ -29,6 +29,10 @@ class Budget:
     room = MAX_VALUE_BYTES
     rehearsing = False
     """True while a rebuilt object is dumped only to be compared with its original."""
+    bare = False
+    """True for data that is only compared or digested, which has no notes, such as a fold."""
+    lacking: Container[tuple[type, str]] = ()
+    """The fields that bare data leaves out."""
     seal_below = 0
     """Sealing starts once `room` is less than this."""
 
@@ -48,6 +52,20 @@ class SealingBudget(Budget):
     """For data that goes straight to `dumps`. A small value would only lose time by sealing."""
 
     seal_below = MAX_VALUE_BYTES - 64 * 1024
+
+
+class BareBudget(SealingBudget):
+    bare = True
+
+
+class Comparing(Budget):
+    rehearsing = bare = True
+
+    @classmethod
+    def without(cls, lacking: Container[tuple[type, str]]) -> "Comparing":
+        budget = cls()
+        budget.lacking = lacking
+        return budget
 
 
 Dump = Callable[[Any, Budget, int], Any]

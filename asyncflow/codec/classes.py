@@ -1,18 +1,20 @@
 """Where attrs classes, dataclasses, named tuples and typed dicts keep their fields."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Annotated, Any, get_args, get_origin
 
 import attrs
 
-from asyncflow.codec.annotations import field_type, qualifier_of
+from asyncflow.codec.annotations import annotations_of, field_type, qualifier_of
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import array_in, escaped
 from asyncflow.codec.records import Field, Fields, Record
 from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, show
 from asyncflow.codec.wire import TYPE
+
+_HASH_CACHE = "_attrs_cached_hash"
 
 
 def _declared(owner: Fields, shapes: Shapes, name: str, known: Any = None) -> Shape:
@@ -28,6 +30,10 @@ def _has_own_init(cls: Any) -> bool:
 class AttrsClass(Record):
     def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         fields = attrs.fields(self.cls)
+        hashing = getattr(self.cls.__hash__, "__code__", None)
+        self.caches_hash = hashing is not None and _HASH_CACHE in hashing.co_names
+        self.needs_init = _has_own_init(self.cls) or hasattr(self.cls, "__attrs_pre_init__")
+        self.sets_up = self.needs_init or hasattr(self.cls, "__attrs_post_init__")
         self.runs_user_code = (
             _has_own_init(self.cls)
             or hasattr(self.cls, "__attrs_post_init__")
@@ -35,28 +41,66 @@ class AttrsClass(Record):
         )
         for field in fields:
             shape = _declared(self, shapes, field.name, field.type)
-            default = None if field.default is attrs.NOTHING else _attrs_default(field.default)
+            default = None if field.default is attrs.NOTHING else partial(_attrs_default, field)
             yield Field(field.name, shape, field.init and not default, field.alias if field.init else None, default)
 
+    def link(self, shapes: Shapes) -> None:
+        super().link(shapes)
+        if self.caches_hash:
+            self.fill = self._fill_and_clear_hash  # type: ignore[method-assign]
 
-def _attrs_default(default: Any) -> Callable[[Any], Any]:
-    if type(default).__name__ != "Factory":
-        return lambda _: default
-    return lambda instance: default.factory(instance) if default.takes_self else default.factory()
+    def _fill_and_clear_hash(self, instance: Any, values: dict[str, Any]) -> None:
+        super().fill(instance, values)
+        object.__setattr__(instance, _HASH_CACHE, None)
+
+    def set_up(self, instance: Any, values: dict[str, Any]) -> None:
+        if self.needs_init:
+            super().set_up(instance, values)
+        else:
+            self.fill(instance, values)
+            instance.__attrs_post_init__()
+            if not self.direct:
+                self.with_the_rest(instance, values)
+
+
+def _attrs_default(field: Any, instance: Any) -> Any:
+    value, converter = field.default, field.converter
+    if type(value).__name__ == "Factory":
+        value = value.factory(instance) if value.takes_self else value.factory()
+    if isinstance(converter, attrs.Converter):
+        takes: Any = converter
+        return takes.converter(value, *[instance] * takes.takes_self, *[field] * takes.takes_field)
+    return converter(value) if converter else value
 
 
 class Dataclass(Record):
     def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         fields = dataclasses.fields(self.cls)
-        self.runs_user_code = (
+        self.sets_up = self.runs_user_code = (
             _has_own_init(self.cls)
             or hasattr(self.cls, "__post_init__")
-            or inspect.signature(self.cls).parameters.keys() != {f.name for f in fields if f.init}
+            or _parameters(self.cls.__init__) != {f.name for f in fields if f.init}
         )
         for field in fields:
             shape = _declared(self, shapes, field.name, field.type)
             default = _dataclass_default(field)
             yield Field(field.name, shape, field.init and not default, field.name if field.init else None, default)
+
+    def revive(self, values: dict[str, Any]) -> Any:
+        if self.direct and self.fills_dict:  # the usual case, in fewer calls
+            try:
+                instance = self.cls(**values)
+            except Exception:
+                return super().revive(values)
+            instance.__dict__.update(values)
+            return instance
+        return super().revive(values)
+
+
+def _parameters(method: Any) -> set[str]:
+    """`inspect.signature` would evaluate their annotations."""
+    code = method.__code__
+    return set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
 
 
 def _dataclass_default(field: dataclasses.Field[Any]) -> Callable[[Any], Any] | None:
@@ -72,6 +116,7 @@ class NamedTupleClass(Record):
 
     def find_fields(self, shapes: Shapes) -> Iterable[Field]:
         self.runs_user_code = "_fields" not in vars(self.cls)  # a subclass may have its own __new__
+        self.sets_up = self.runs_user_code and self.cls.__dictoffset__ != 0
         for name in self.cls._fields:
             yield Field(name, _declared(self, shapes, name), name not in self.cls._field_defaults, name)
 
@@ -89,6 +134,17 @@ class NamedTupleClass(Record):
     def restore(self, values: dict[str, Any]) -> Any:
         return self.cls._make(map((self.cls._field_defaults | values).get, self.fields))
 
+    def rebuilt(self, values: dict[str, Any]) -> Any:
+        try:
+            return self.build(values)
+        except Exception:
+            return self.restore(values)
+
+    def revive(self, values: dict[str, Any]) -> Any:
+        instance = self.restore(values)
+        vars(instance).update(vars(self.rebuilt(values)))
+        return instance
+
 
 class TypedDictClass(Fields):
     def __init__(self, annotation: Any) -> None:
@@ -96,7 +152,7 @@ class TypedDictClass(Fields):
         self.classes = DICTS
 
     def find_fields(self, shapes: Shapes) -> Iterable[Field]:
-        for name in inspect.get_annotations(self.cls):
+        for name in annotations_of(self.cls):
             shape = _declared(self, shapes, name)
             yield Field(name, shape, self._requires(name))
 

@@ -8,7 +8,7 @@ from asyncflow.codec.annotations import origin_of
 from asyncflow.codec.budget import Budget, Dump, sealing
 from asyncflow.codec.scalars import PlainKey
 from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, step
-from asyncflow.codec.wire import SCALAR_TYPES, TYPE, VALUE, dumps, parse, sort_members, tag_of, tagged
+from asyncflow.codec.wire import OBJECT, SCALAR_TYPES, TYPE, VALUE, dumps, parse, sort_members, tag_of, tagged
 from asyncflow.errors import DefinitionError
 
 ARRAYS = (list, tuple, set, frozenset, deque)
@@ -53,6 +53,7 @@ class Array(Shape):
         if rest and self.cls is not tuple:
             raise DefinitionError(f"{self.cls.__name__} takes one type argument")
         self.item = shapes.shape(item)
+        self.parts = [self.item]
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) is not self.cls:
@@ -104,7 +105,7 @@ class FixedTuple(Shape):
     kinds = frozenset({list})
 
     def link(self, shapes: Shapes) -> None:
-        self.items = [shapes.shape(arg) for arg in get_args(self.annotation)]
+        self.parts = self.items = [shapes.shape(arg) for arg in get_args(self.annotation)]
 
     def claims(self, data: Any) -> bool:
         return len(data) == len(self.items)
@@ -164,7 +165,7 @@ class Dictionary(Shape):
         args = key_and_item(self.annotation)
         if len(args) != 2:
             raise DefinitionError(f"{self.cls.__name__} takes a key type and a value type")
-        self.key, self.item = map(shapes.shape, args)
+        self.parts = self.key, self.item = [*map(shapes.shape, args)]
         if self.key.annotation is Any:
             self.key = PlainKey(str)
 
@@ -202,6 +203,8 @@ class Dictionary(Shape):
 
     def load(self, data: Any, owned: bool = False) -> Any:
         if type(data) is not dict or data.get(TYPE, "dict") != "dict":
+            if tag_of(data) == OBJECT:
+                return self.load(data[VALUE], owned)
             raise self.wrong_data(data)
         pairs = data[VALUE] if TYPE in data else data.items()
         quoted = str not in self.key.kinds

@@ -1,23 +1,27 @@
 """The codec's public face, where bytes come and go and every failure becomes an `EncodingError`."""
 
+import contextlib
 from collections.abc import Callable
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
 import cattrs
 
-from asyncflow.codec import wire
+from asyncflow.codec import marks, wire
 from asyncflow.codec.annotations import describe
-from asyncflow.codec.budget import MAX_VALUE_BYTES, SealingBudget, too_deep, too_large
+from asyncflow.codec.budget import MAX_VALUE_BYTES, BareBudget, Budget, Comparing, SealingBudget, too_deep, too_large
 from asyncflow.codec.exceptions import Raised
+from asyncflow.codec.marks import Mark
 from asyncflow.codec.matching import always_fits, may_fit
+from asyncflow.codec.records import LACKING, Record
 from asyncflow.codec.registry import Registry, cache_key
-from asyncflow.codec.shape import Misfit, Shape
+from asyncflow.codec.shape import Misfit, Shape, Shapes, name_of, reachable
 from asyncflow.codec.untyped import Loose, Plain
 from asyncflow.codec.wire import dumps, parse
 from asyncflow.errors import DefinitionError, EncodingError
 
-_DOLLAR = ord("$")
+_DOLLAR, _BRACE, _BRACKET = b"${["
+_JUDGED = ord(Mark.JUDGED.value)
 
 
 def _refusal(error: Exception, doing: str) -> EncodingError:
@@ -32,8 +36,9 @@ def _refusal(error: Exception, doing: str) -> EncodingError:
     return refusal
 
 
-def _encoder(shape: Shape) -> Callable[[Any], bytes]:
+def _encoder(shape: Shape, mark: Mark = Mark.NONE, budget: type[Budget] = SealingBudget) -> Callable[[Any], bytes]:
     dump, as_is = shape.dump, shape.as_is
+    marked, brace, bracket = mark is not Mark.NONE, b"{" + mark.value, b"[" + mark.value
 
     def encode(value: Any) -> bytes:
         # Most steps return one of these, and they are too small to need a tag or a budget.
@@ -45,18 +50,24 @@ def _encoder(shape: Shape) -> Callable[[Any], bytes]:
         ):
             return dumps(value)
         try:
-            data = dumps(dump(value, SealingBudget(), 0))
+            data = dumps(dump(value, budget(), 0))
         except Exception as error:
             refusal = _refusal(error, "stored")
             raise refusal from refusal.__cause__
         if len(data) > MAX_VALUE_BYTES:
             raise too_large(f"{len(data):,}")
+        if marked:
+            if data[0] == _BRACE:
+                return data.replace(b"{", brace, 1)
+            if data[0] == _BRACKET:
+                return data.replace(b"[", bracket, 1)
         return data
 
     return encode
 
 
 def _decoder(shape: Shape) -> Callable[[bytes], Any]:
+    """For a shape that reads all data alike."""
     load, as_is = shape.load, shape.as_is
     untyped = isinstance(shape, Plain)
 
@@ -67,6 +78,23 @@ def _decoder(shape: Shape) -> Callable[[bytes], Any]:
                 return parsed
             return load(parsed, True)
         except Exception as error:
+            if type(error) is Misfit and marks.is_completed(data):  # rare, so that no other value pays for asking
+                return decode(marks.original(data))
+            refusal = _refusal(error, "read")
+            raise refusal from refusal.__cause__
+
+    return decode
+
+
+def _marked_decoder(shape: Shape, unjudged: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
+    load = shape.load
+
+    def decode(data: bytes) -> Any:
+        if len(data) < 2 or data[1] != _JUDGED:
+            return unjudged(data)
+        try:
+            return load(parse(data), True)
+        except Exception as error:
             refusal = _refusal(error, "read")
             raise refusal from refusal.__cause__
 
@@ -76,28 +104,99 @@ def _decoder(shape: Shape) -> Callable[[bytes], Any]:
 class Form:
     """One annotation, with its hooks prepared."""
 
-    __slots__ = ("annotation", "decode", "encode", "optional")
+    __slots__ = ("_decoders", "_judges", "_names", "_shape", "_shapes", "annotation", "decode", "encode", "optional")
 
-    def __init__(self, annotation: Any, shape: Shape) -> None:
-        self.annotation = annotation
-        self.encode: Callable[[Any], bytes] = _encoder(shape)
+    def __init__(self, annotation: Any, shape: Shape, shapes: Shapes) -> None:
+        self.annotation, self._shape, self._shapes = annotation, shape, shapes
+        self._names = frozenset(name_of(it.cls) for it in reachable(shape, False) if isinstance(it, Record))
+        """Those of its outermost classes. With none, there is nothing to judge."""
+        self._judges = any(isinstance(it, Record) and it.runs_user_code for it in reachable(shape))
+        self._decoders: dict[Mark, Callable[[bytes], Any]] = {}
+        self.encode: Callable[[Any], bytes] = _encoder(shape, Mark.JUDGED if self.has_classes else Mark.NONE)
         """Canonical UTF-8 JSON. An `EncodingError` names the field, and leaves the state to the caller."""
-        self.decode: Callable[[bytes], Any] = _decoder(shape)
+        self.decode: Callable[[bytes], Any] = (
+            _marked_decoder(shape, self._unjudged) if self.has_classes else _decoder(shape)
+        )
         """A fresh object each time, or an `EncodingError`."""
         self.optional: bool = type(None) in shape.classes or (
             get_origin(annotation) in (Union, UnionType) and type(None) in get_args(annotation)
         )
         """Whether None fits."""
 
+    def _unjudged(self, data: bytes) -> Any:
+        data = self._reading(data)
+        return self._decode_as(marks.mark_of(data), data)
+
+    def _reading(self, data: bytes) -> bytes:
+        return (self.completed(data) or marks.original(data)) if marks.is_completed(data) else data
+
+    def _decode_as(self, mark: Mark, data: bytes) -> Any:
+        if mark not in self._decoders:
+            self._decoders[mark] = _decoder(self._shapes.marked(mark).shape(self.annotation))
+        return self._decoders[mark](data)
+
+    @property
+    def has_classes(self) -> bool:
+        return bool(self._names)
+
+    def completed(self, data: bytes) -> bytes | None:
+        """What an earlier reader of this annotation made of the data, if any has recorded it."""
+        for judged in marks.readings(data, self._names):
+            with contextlib.suppress(EncodingError):  # it was another class of the same name
+                self.decode(judged)
+                return judged
+        return None
+
+    def complete(self, data: bytes, read: Callable[[bytes], Any]) -> bytes | None:
+        sent = self._reading(data)
+        if marks.mark_of(sent) is Mark.JUDGED or self._is_instance(sent):
+            return None
+        value = read(sent)
+        try:
+            judged = self.encode(value)
+        except EncodingError:  # it can be read though not written, as when it holds a secret
+            return None
+        if marks.mark_of(judged) is not Mark.JUDGED:  # a scalar, as under `Ticket | None`
+            return None
+        if not self._judges and wire.same_data(parse(judged), parse(sent)):
+            return None
+        return marks.with_reading(data, self._names, judged)
+
+    def _is_instance(self, sent: bytes) -> bool:
+        return sent.startswith(tuple(b'{%s"$type":%s' % (Mark.SENT.value, dumps(name)) for name in self._names))
+
     def same(self, stored: bytes, fresh: bytes) -> bool:
-        """Whether two encodings mean one value under today's type. Data that does not fit it never does."""
-        if stored == fresh:
+        """Whether two encodings mean one value under today's type.
+
+        Against an instance, the fields that `stored` lacks are left out, unless it is known to be plain data.
+        """
+        if stored == fresh or marks.unmarked(stored) == marks.unmarked(fresh):
             return True
         try:
-            old, new = (wire.canonical(parse(self.encode(self.decode(data)))) for data in (stored, fresh))
-        except EncodingError:
+            if wire.same_data(parse(marks.original(stored)), parse(marks.original(fresh))):
+                return True
+        except (ValueError, RecursionError):
             return False
-        return old == new
+        stored = self._reading(stored)
+        mark, is_instance = marks.mark_of(stored), marks.mark_of(fresh) is Mark.JUDGED
+        # Unmarked data may be an instance too, which a validator need not like any more.
+        tries = [Mark.JUDGED, mark] if mark is Mark.NONE and is_instance else [mark]
+        return any(self._same_as(each, stored, fresh, is_instance and mark is not Mark.SENT) for each in tries)
+
+    def _same_as(self, mark: Mark, stored: bytes, fresh: bytes, may_lack: bool) -> bool:
+        lacking: set[tuple[type, str]] = set()
+        token = LACKING.set(lacking if may_lack else None)
+        try:
+            old = self._decode_as(mark, stored)
+            LACKING.set(None)
+            return wire.same_data(self._without(lacking, old), self._without(lacking, self.decode(fresh)))
+        except (EncodingError, Misfit, RecursionError):
+            return False
+        finally:
+            LACKING.reset(token)
+
+    def _without(self, lacking: set[tuple[type, str]], value: Any) -> Any:
+        return self._shape.dump(value, Comparing.without(lacking), 0)
 
 
 class Codec:
@@ -107,8 +206,10 @@ class Codec:
         self._shapes = Registry(converter)
         self._forms: dict[Any, Form] = {}
         self._readers: dict[tuple[Form, Form], Callable[[bytes], Any]] = {}
-        self.loose: Callable[[Any], bytes] = _encoder(self._shapes.shape(Loose))
-        """Encode a value by its own classes, so that any annotation that it fits can decode it."""
+        self.loose: Callable[[Any], bytes] = _encoder(self._shapes.marked(Mark.NONE).shape(Loose), budget=BareBudget)
+        """A value by its own classes, in bytes that no release changes, for identities, keys and names."""
+        self.send: Callable[[Any], bytes] = _encoder(self._shapes.shape(Loose), Mark.SENT)
+        """A value by its own classes, so that any annotation that it fits can decode it."""
         self.plain: Callable[[bytes], Any] = self.form(Any).decode
         """Any stored value as JSON-like data, with no tags."""
 
@@ -125,12 +226,22 @@ class Codec:
                 shape = self._shapes.shape(annotation)
             except (RecursionError, NameError) as error:
                 raise DefinitionError(f"{describe(annotation)} cannot be stored: {error}") from None
-            form = self._forms[key] = Form(annotation, shape)
+            form = self._forms[key] = Form(annotation, shape, self._shapes)
         return form
 
     def encode(self, annotation: Any, value: Any) -> bytes:
-        """By the annotation, or with `Any` by the value's own classes."""
-        return self.loose(value) if annotation is Any else self.form(annotation).encode(value)
+        """For a reader whose annotation may be another. With `Any` it goes by the value's own classes."""
+        return self.send(value) if annotation is Any else marks.as_sent(self.form(annotation).encode(value))
+
+    def complete(self, consumed: Any, data: bytes, produced: Any = Any) -> bytes | None:
+        """What to record in place of `data`, so that `reader(produced, consumed)` gives one value from now on.
+
+        None if it would in any case. Readers of other classes, or of none, still get the data as it was sent.
+        """
+        source, target = self.form(produced), self.form(consumed)
+        if source.has_classes:
+            return source.complete(data, source.decode)
+        return target.complete(data, self.reader(produced, consumed)) if target.has_classes else None
 
     def same(self, a: bytes, b: bytes) -> bool:
         """Whether two stored values are alike but for tags and the order of dicts."""
@@ -158,12 +269,20 @@ class Codec:
             return source.decode
         if self._shapes.alternatives(source.annotation) == [Any]:
             return target.decode
-        return lambda data: target.decode(self.loose(source.decode(data)))
 
-    def encode_error(self, error: BaseException) -> bytes:
-        """An exception's arguments and attributes. Its class is for the caller to remember."""
-        return _encoder(Raised(type(error), self._shapes))(error)
+        def read(data: bytes) -> Any:
+            completed = None if source.has_classes else target.completed(data)
+            return target.decode(completed or self.send(source.decode(data)))
+
+        return read
+
+    def encode_error(self, error: BaseException, listed: tuple[type, ...] = ()) -> bytes:
+        """An exception's text, and those of its arguments and attributes that can be stored.
+
+        Its class is for the caller to remember. `listed` are the classes that it is to be caught as.
+        """
+        return _encoder(Raised(type(error), self._shapes, listed), Mark.JUDGED)(error)
 
     def decode_error(self, cls: type[BaseException], data: bytes) -> BaseException:
-        error: BaseException = _decoder(Raised(cls, self._shapes))(data)
+        error: BaseException = _decoder(Raised(cls, self._shapes.marked(marks.mark_of(data))))(data)
         return error

@@ -6,8 +6,9 @@ from typing import Any, Literal, get_args
 from asyncflow.codec.annotations import origin_of
 from asyncflow.codec.classes import NamedTupleClass
 from asyncflow.codec.containers import ARRAYS, is_fixed_tuple, key_and_item
+from asyncflow.codec.numpy_values import is_array
 from asyncflow.codec.records import Fields, Record
-from asyncflow.codec.shape import DICTS, Shapes
+from asyncflow.codec.shape import DICTS, Shapes, python_class
 
 # Recursive aliases have no bottom, and types that agree this far down are given the benefit of the doubt.
 _MAX_DEPTH = 4
@@ -46,8 +47,15 @@ def _may_fit(shapes: Shapes, produced: Any, consumed: Any, depth: int) -> bool:
             return all(may_fit(shapes, a, b, depth) for a in sources for b in targets)
         if len(sources) != len(targets):
             return False
+    if is_array(target) and (source is target or source is list):
+        return True
     if source is target or (source in DICTS and target in DICTS):
         return all(may_fit(shapes, a, b, depth) for a, b in zip(sources, targets, strict=False))
+
+    if isinstance(source, type) and (own := python_class(source)):
+        return may_fit(shapes, own, consumed, depth)
+    if isinstance(target, type) and (own := python_class(target)):
+        return may_fit(shapes, produced, own, depth)
 
     writer, reader = shapes.shape(produced), shapes.shape(consumed)
     if isinstance(reader, Fields) and dict in writer.classes:
@@ -79,6 +87,8 @@ def _always_fits(shapes: Shapes, produced: Any, consumed: Any, depth: int) -> bo
     if not (isinstance(source, type) and isinstance(target, type)):
         return False
     sources, targets = _parts(produced), _parts(consumed)
+    if is_array(target):
+        return source is target and not targets
     if target is tuple and isinstance(shape := shapes.shape(produced), NamedTupleClass):
         items = tuple(field.shape.annotation for field in shape.fields.values())
         return _always_fits(shapes, GenericAlias(tuple, items), consumed, depth)

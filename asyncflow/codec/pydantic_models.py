@@ -7,16 +7,14 @@ those of subclasses, and `model_validate` coerces.
 import inspect
 import sys
 from collections.abc import Iterable
-from enum import Enum
 from functools import partial
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Any, Union, get_args, get_origin
 
 from asyncflow.codec.annotations import field_type
-from asyncflow.codec.budget import Budget
+from asyncflow.codec.pydantic_fields import Adapted, mentions_enum
 from asyncflow.codec.records import Field, Record
-from asyncflow.codec.shape import Misfit, Shape, Shapes
-from asyncflow.codec.wire import dumps, parse, plain
+from asyncflow.codec.shape import Shape, Shapes
 from asyncflow.errors import DefinitionError
 
 
@@ -54,6 +52,8 @@ def _is_bare_model(cls: Any) -> bool:
 
 
 class Model(Record):
+    """A model's fields, and how it is read from unmarked data."""
+
     def __init__(self, annotation: Any) -> None:
         super().__init__(annotation)
         # `Box(item=1)` is a `Box[int]` to a type checker, and equals one.
@@ -81,7 +81,7 @@ class Model(Record):
 
     def _field_shape(self, shapes: Shapes, name: str, info: Any) -> Shape:
         enum_values = self.cls.model_config.get("use_enum_values", False)
-        if enum_values and _mentions_enum(info.annotation):
+        if enum_values and mentions_enum(info.annotation):
             return Adapted(info, shapes, enum_values)
         try:
             return shapes.shape(field_type(self.annotation, name, info.annotation))
@@ -95,61 +95,27 @@ class Model(Record):
         return value.__pydantic_extra__ or {}
 
     def build(self, values: dict[str, Any]) -> Any:
-        private = self._take_private(values) if self.private else None
+        private = self._take_private(values) if self.private else {}
         if self.cls.__pydantic_root_model__:
             model = self.cls(**values)
         elif self.by_name:
             model = self.cls.model_validate(values, by_name=True, by_alias=False)
         else:
-            model = self.cls.model_validate(self._by_alias(values))
-        return _with(model, private) if private else model
+            model = self.cls.model_validate(self.by_alias(values))
+        return self.with_private(model, private)
 
-    def _by_alias(self, values: dict[str, Any]) -> dict[str, Any]:
+    def by_alias(self, values: dict[str, Any]) -> dict[str, Any]:
         aliases = {name: alias for alias, name in self.aliases.items()}
         return {aliases.get(name, name): item for name, item in values.items()}
 
     def restore(self, values: dict[str, Any]) -> Any:
         private = self._take_private(values)
-        return _with(self.cls.model_construct(**values), private)
+        return self.with_private(self.cls.model_construct(**values), private)
+
+    def with_private(self, model: Any, private: dict[str, Any]) -> Any:
+        if private:
+            model.__pydantic_private__.update(private)
+        return model
 
     def _take_private(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: values.pop(name) for name in self.private if name in values}
-
-
-def _with(model: Any, private: dict[str, Any]) -> Any:
-    if private:
-        model.__pydantic_private__.update(private)
-    return model
-
-
-def _mentions_enum(annotation: Any) -> bool:
-    if isinstance(annotation, Enum) or (isinstance(annotation, type) and issubclass(annotation, Enum)):
-        return True
-    return any(map(_mentions_enum, get_args(annotation)))
-
-
-class Adapted(Shape):
-    """A field of a type that only pydantic knows, such as a URL. Each value is checked to come back equal."""
-
-    def __init__(self, info: Any, shapes: Shapes, enum_values: bool) -> None:
-        super().__init__(Annotated[info.annotation, "pydantic", *info.metadata])
-        self.json = shapes.shape(Any)
-        config = {"use_enum_values": True} if enum_values and _mentions_enum(info.annotation) else None
-        self.adapter = sys.modules["pydantic"].TypeAdapter(self.annotation, config=config)
-        self.adapter.json_schema(mode="serialization")  # raises for what has no JSON form
-
-    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
-        try:
-            text = self.adapter.dump_json(value, round_trip=True, by_alias=True, warnings=False)
-            survives = self.adapter.validate_json(text) == value
-        except ValueError as error:
-            raise Misfit(f"pydantic cannot store it: {error}") from error
-        if not survives:
-            raise Misfit(f"pydantic would not give this {type(value).__name__} back unchanged")
-        return self.json.dump(parse(text), budget, depth)
-
-    def load(self, data: Any, owned: bool = False) -> Any:
-        try:
-            return self.adapter.validate_json(dumps(plain(data)))
-        except ValueError as error:
-            raise Misfit(f"pydantic refused the data: {error}") from error

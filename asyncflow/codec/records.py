@@ -1,21 +1,29 @@
 """Classes with named fields, which are stored as JSON objects."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, Literal, get_origin
 
 import attrs
 
 from asyncflow.codec.annotations import describe, origin_of
-from asyncflow.codec.budget import Budget
+from asyncflow.codec.assignments import assigned_by
+from asyncflow.codec.budget import MAX_DEPTH, Budget, Comparing
 from asyncflow.codec.containers import entries_in, escaped
+from asyncflow.codec.marks import Mark
 from asyncflow.codec.shape import Misfit, Shape, Shapes, name_of
 from asyncflow.codec.untyped import WriteOnly
-from asyncflow.codec.wire import TYPE, same_data, tag_of, tagged
+from asyncflow.codec.wire import OBJECT, TYPE, VALUE, same_data, tag_of, tagged
 from asyncflow.errors import DefinitionError
 
 UNSET: Any = object()
-_VERBATIM = "$verbatim"
+VERBATIM = "$verbatim"
+LACKING: ContextVar[set[tuple[type, str]] | None] = ContextVar("lacking", default=None)
+"""While data is read in order to be compared, this gathers the fields that its classes have and it has not."""
+_set = object.__setattr__
 
 
 @attrs.frozen
@@ -53,6 +61,7 @@ class Fields(Shape):
     def link(self, shapes: Shapes) -> None:
         self.fields = {field.name: field for field in self.find_fields(shapes)}
         fields = self.fields.values()
+        self.parts = [field.shape for field in fields]
         self.required = frozenset(field.name for field in fields if field.required)
         self.aliases = {f.parameter: f.name for f in fields if f.parameter and f.parameter not in self.fields}
         self.literals = [field for field in fields if get_origin(field.shape.annotation) is Literal]
@@ -71,7 +80,8 @@ class Fields(Shape):
         return not self.literals or all(f.shape.claims(data[f.name]) for f in self.literals if f.name in data)
 
     def entries(self, data: Any) -> dict[str, Any]:
-        bare = data if tag_of(data) == "dict" else self.untag(data)
+        name = tag_of(data)
+        bare = data if name is None or name == "dict" else data[VALUE] if name == OBJECT else self.untag(data)
         if type(bare) is not dict or bare.get(TYPE, "dict") != "dict":
             raise self.wrong_data(data)
         return entries_in(bare)
@@ -81,18 +91,19 @@ class Fields(Shape):
         values = {}
         try:
             for name, item in data.items():
-                if name in loaders:
-                    key, as_is, load = loaders[name]
-                elif name in self.aliases and self.aliases[name] not in data:
-                    key, as_is, load = loaders[self.aliases[name]]
-                else:
-                    key, as_is, load = name, frozenset(), self.extra_shape().load
+                key, as_is, load = loaders.get(name) or self._other_loader(name, data)
                 values[key] = item if type(item) in as_is else load(item, owned)
         except Misfit as misfit:
             raise misfit.under(f".{name}") from misfit.__cause__
         if len(values) < len(loaders) or self.extra is not None:
             self.require(values)
         return values
+
+    def _other_loader(self, name: str, data: dict[str, Any]) -> tuple[str, frozenset[type], Callable[..., Any]]:
+        if name in self.aliases and self.aliases[name] not in data:
+            return self.loaders[self.aliases[name]]
+        shape = self.extra_shape()
+        return name, shape.as_is, shape.load
 
     def extra_shape(self) -> Shape:
         if self.extra is None:
@@ -103,27 +114,51 @@ class Fields(Shape):
         if not present.keys() >= self.required:
             name = min(self.required - present.keys())
             raise Misfit(f"missing, and {describe(self.annotation)} requires it").under(f".{name}")
+        if (lacking := LACKING.get()) is not None:
+            lacking.update((self.cls, name) for name in self.fields.keys() - present.keys())
 
 
 class Record(Fields):
-    """A class whose instances are rebuilt by its constructor, so that data from outside is validated.
+    """A class with fields. Plain data goes through its constructor, and judged data goes round it.
 
-    A constructor that runs the user's code may change or refuse what it once produced: think of a converter
-    that parses a string. Such an instance is found out when it is written, by rebuilding it, and is marked
-    to be restored field by field instead.
+    A post-init method may make attributes that are not fields, so it is run on judged data too, but can neither
+    refuse nor replace a field. One that changes what it once produced is found out when the instance is written,
+    by rebuilding it. The instance is then marked verbatim, to be restored field by field and no more.
+
+    Unmarked data is read by the constructor, and so there it is the whole constructor that is rehearsed.
     """
 
+    is_class = True
     runs_user_code = False
+    """Whether its constructor may change or refuse the values of its fields."""
+    sets_up = False
+    """Whether its constructor may make other attributes."""
 
     def link(self, shapes: Shapes) -> None:
         super().link(shapes)
+        self.mark, self._judged_shapes = shapes.mark, shapes.marked(Mark.JUDGED)
         self.dumpers = [(name, field.shape.dump) for name, field in self.fields.items()]
         self.direct = all(field.parameter == name for name, field in self.fields.items())
+        self.make: Callable[[dict[str, Any]], Any] = self.build
+        self.rehearses = self.runs_user_code
+        if self.mark is Mark.JUDGED and self.runs_user_code:
+            self.make, self.rehearses = self.revive if self.sets_up else self.restore, self.sets_up
+        members = (inspect.getattr_static(self.cls, name, None) for name in self.fields)
+        self.fills_dict = self.cls.__dictoffset__ != 0 and not any(map(inspect.isdatadescriptor, members))
+        self.is_simple = self.size > 0 and self.extra is None and not self.rehearses
+        # A `__new__` written in Python may want arguments.
+        self._new = next(base.__new__ for base in self.cls.__mro__ if not inspect.isfunction(base.__new__))
+
+    @cached_property
+    def judged(self) -> Shape:
+        return self._judged_shapes.shape(self.annotation)
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) not in self.classes:
             raise self.wrong_value(value)
-        budget.spend(self.size, depth)
+        budget.room -= self.size  # `spend`, without the call
+        if budget.room < 0 or depth >= MAX_DEPTH:
+            budget.spend(0, depth)
         depth += 1
         data = {}
         try:
@@ -133,6 +168,8 @@ class Record(Fields):
                     data[name] = dump(item, budget, depth)
                 elif name in self.required:
                     raise Misfit("the attribute is not set")
+            if self.is_simple and not budget.lacking:
+                return data
             if self.extra is not None:
                 for name, item in self.extras_of(value).items():
                     data[name] = self.extra.dump(item, budget, depth)
@@ -140,58 +177,135 @@ class Record(Fields):
             raise misfit.under(f".{name}") from misfit.__cause__
         if not self.size:
             self.spend_on_optional(data, budget)
-        if self.runs_user_code and not budget.rehearsing and not self._rebuilds(budget.readable(data)):
-            self._require_only_fields(value)
-            return tagged(name_of(self.cls), escaped(data)) | {_VERBATIM: True}
-        return data if self.extra is None else escaped(data)
+        if budget.lacking or TYPE in data:
+            data = escaped(self.without_lacking(data, budget))
+        return self.rehearsed(value, data, budget) if self.rehearses and not budget.rehearsing else data
 
-    def _rebuilds(self, data: dict[str, Any]) -> bool:
-        budget = Budget()
-        budget.rehearsing = True
+    def without_lacking(self, data: dict[str, Any], budget: Budget) -> dict[str, Any]:
+        if not budget.lacking:
+            return data
+        return {name: item for name, item in data.items() if (self.cls, name) not in budget.lacking}
+
+    def rehearsed(self, value: Any, data: Any, budget: Budget) -> Any:
+        """The data, marked verbatim if a reader would not get this value back otherwise."""
+        if self._rebuilds(value, budget.readable(data)):
+            return data
+        self.require_only_fields(value)
+        return tagged(name_of(self.cls), data) | {VERBATIM: True}
+
+    def _rebuilds(self, value: Any, data: Any) -> bool:
         try:
-            again = self.dump(self.build(self.load_fields(data)), budget, 0)
+            if self.mark is not Mark.JUDGED:
+                return same_data(self.dump(self.build(self.values_of(data)), Comparing(), 0), data)
+            again = self.dump(self.rebuilt(self.values_of(data)), Comparing(), 0)
+            return same_data(again, data) or same_data(again, self.dump(value, Comparing(), 0))
         except WriteOnly:
             return True
         except RecursionError:
             raise
         except Exception:
             return False
-        return same_data(again, escaped(data))
 
-    def _require_only_fields(self, value: Any) -> None:
+    def require_only_fields(self, value: Any) -> None:
         for name in getattr(value, "__dict__", ()):
-            if name not in self.fields and not name.startswith("__") and not hasattr(self.cls, name):
+            if name not in self.fields and not name.startswith(("__", "_attrs_")) and not hasattr(self.cls, name):
                 raise Misfit(f"{self.cls.__name__} cannot be rebuilt from its fields, and {name!r} is not one of them")
 
     def load(self, data: Any, owned: bool = False) -> Any:
-        entries, verbatim = data, False
         if type(data) is not dict or TYPE in data:
-            entries = self.entries(data)
-            verbatim = type(data) is dict and _VERBATIM in data
-        values = self.load_fields(entries, owned)
+            return self.load_tagged(data, owned)
+        values = self.load_fields(data, owned)
         try:
-            return self.restore(values) if verbatim else self.build(values)
+            return self.make(values)
         except Exception as error:
-            raise Misfit(f"{self.cls.__name__} refused the data: {type(error).__name__}: {error}") from error
+            raise self.refusal(error) from error
+
+    def was_instance(self, data: Any) -> bool:
+        """Whether this part of unjudged data has been judged."""
+        name = tag_of(data)
+        return name == OBJECT or (self.mark is Mark.SENT and name == name_of(self.cls))
+
+    def load_tagged(self, data: Any, owned: bool) -> Any:
+        if self.mark is not Mark.JUDGED and self.was_instance(data):
+            return self.judged.load(data, owned)
+        values = self.values_of(data, owned)
+        notes = data if type(data) is dict else ()
+        try:
+            if VERBATIM in notes:
+                return self.restore(values)
+            return self.make(values)
+        except Exception as error:
+            raise self.refusal(error) from error
+
+    def values_of(self, data: Any, owned: bool = False) -> dict[str, Any]:
+        return self.load_fields(data if type(data) is dict and TYPE not in data else self.entries(data), owned)
+
+    def refusal(self, error: Exception) -> Misfit:
+        return Misfit(f"{self.cls.__name__} refused the data: {type(error).__name__}: {error}")
 
     def extras_of(self, value: Any) -> dict[str, Any]:
         return {}
 
     def build(self, values: dict[str, Any]) -> Any:
+        """An instance from its constructor."""
         if self.direct:
             return self.cls(**values)
-        parameters = {name: self.fields[name].parameter for name in values}
-        instance = self.cls(**{key: values[name] for name, key in parameters.items() if key})
-        for name, key in parameters.items():
-            if not key:
-                object.__setattr__(instance, name, values[name])
+        return self.with_the_rest(self.cls(**self._arguments(values)), values)
+
+    def _arguments(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: item for name, item in values.items() if (key := self.fields[name].parameter)}
+
+    def with_the_rest(self, instance: Any, values: dict[str, Any]) -> Any:
+        for name, item in values.items():
+            if not self.fields[name].parameter:
+                _set(instance, name, item)
         return instance
 
     def restore(self, values: dict[str, Any]) -> Any:
-        instance = object.__new__(self.cls)
-        for name, field in self.fields.items():
-            if name in values:
-                object.__setattr__(instance, name, values[name])
-            elif field.default:
-                object.__setattr__(instance, name, field.default(instance))
+        """An instance that none of the user's code has seen."""
+        instance = self._new(self.cls)
+        self.fill(instance, values)
         return instance
+
+    def fill(self, instance: Any, values: dict[str, Any]) -> None:
+        """Set its fields, and give a default to each that has no value here or on the instance."""
+        if self.fills_dict:
+            instance.__dict__.update(values)
+        else:
+            for name in values:
+                _set(instance, name, values[name])
+        if len(values) < len(self.fields):
+            for name, field in self.fields.items():
+                if field.default and name not in values and not self._has(instance, name):
+                    _set(instance, name, field.default(instance))
+
+    def _has(self, instance: Any, name: str) -> bool:
+        return getattr(instance, name, UNSET) is not getattr(self.cls, name, UNSET) and hasattr(instance, name)
+
+    def revive(self, values: dict[str, Any]) -> Any:
+        """An instance with exactly these fields, and with the other attributes that its class makes of them."""
+        instance = self.rebuilt(values)
+        self.fill(instance, values)
+        return instance
+
+    def rebuilt(self, values: dict[str, Any]) -> Any:
+        instance = self._new(self.cls)
+        try:
+            self.set_up(instance, values)
+        except Exception:  # its objection counts only if it has kept an attribute from being made
+            self.fill(instance, values)
+            if not all(hasattr(instance, name) for name in self.derived()):
+                raise
+        return instance
+
+    def derived(self) -> Iterable[str]:
+        """The attributes that `set_up` may make."""
+        return assigned_by(self.cls)
+
+    def set_up(self, instance: Any, values: dict[str, Any]) -> None:
+        """Give a blank instance its fields, and run the code that makes its other attributes."""
+        if self.direct:
+            instance.__init__(**values)
+        else:
+            instance.__init__(**self._arguments(values))
+            self.with_the_rest(instance, values)

@@ -11,10 +11,13 @@ from typing import Annotated, Any, Literal, NewType, Union, get_args
 import attrs
 import cattrs
 
+from asyncflow.codec import numpy_values
 from asyncflow.codec.annotations import alternatives, describe, origin_of
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.classes import AttrsClass, Dataclass, NamedTupleClass, TypedDictClass
 from asyncflow.codec.containers import ARRAYS, Array, Dictionary, FixedTuple, is_fixed_tuple
+from asyncflow.codec.marks import Mark
+from asyncflow.codec.pydantic_marked import JudgedModel, SentModel
 from asyncflow.codec.pydantic_models import Model, is_model
 from asyncflow.codec.scalars import SCALARS, Choice, Flags, Literals
 from asyncflow.codec.shape import DICTS, Shape, Shapes
@@ -46,8 +49,10 @@ _RULES: list[tuple[Callable[[Any], bool], Callable[[Any], Shape]]] = [
     (lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"), NamedTupleClass),
     (attrs.has, AttrsClass),
     (dataclasses.is_dataclass, Dataclass),
-    (is_model, Model),
+    (numpy_values.is_array, numpy_values.NDArray),
+    (numpy_values.is_scalar, numpy_values.Scalar),
 ]
+_MODELS = {Mark.NONE: Model, Mark.SENT: SentModel, Mark.JUDGED: JudgedModel}
 
 
 class StrictConverter(cattrs.Converter):
@@ -73,13 +78,21 @@ class StrictConverter(cattrs.Converter):
 
 
 class Registry:
-    """The shape of each annotation, made once."""
+    """The shape of each annotation, made once. Each mark has a registry, so no value pays for the choice."""
 
-    def __init__(self, theirs: cattrs.BaseConverter | None) -> None:
-        self.theirs = theirs
+    def __init__(
+        self, theirs: cattrs.BaseConverter | None, mark: Mark = Mark.JUDGED, kin: "Registry | None" = None
+    ) -> None:
+        self.theirs, self.mark = theirs, mark
         self._shapes: dict[Any, Shape] = {}
         # Shapes are in the cache before they are linked, and no other thread may see them so.
-        self._linking = threading.RLock()
+        self._linking: threading.RLock = kin._linking if kin else threading.RLock()
+        self._by_mark: dict[Mark, Registry] = kin._by_mark if kin else {mark: self}
+        if kin is None:
+            self._by_mark |= {other: Registry(theirs, other, self) for other in Mark if other is not mark}
+
+    def marked(self, mark: Mark) -> Shapes:
+        return self._by_mark[mark]
 
     @cached_property
     def converter(self) -> cattrs.Converter:
@@ -115,6 +128,8 @@ class Registry:
                 raise
 
     def _shape(self, annotation: Any) -> Shape:
+        if isinstance(annotation, Shape):
+            return annotation
         key = cache_key(annotation)
         if key in self._shapes:
             return self._shapes[key]
@@ -133,7 +148,8 @@ class Registry:
         if self.theirs is not None and self.is_hooked(annotation):
             return Hooked(annotation, self.theirs)
         cls = origin_of(annotation)
-        return next((make for applies, make in _RULES if applies(cls)), _unknown)(annotation)
+        make = next((make for applies, make in _RULES if applies(cls)), None)
+        return (make or (_MODELS[self.mark] if is_model(cls) else _unknown))(annotation)
 
 
 def cache_key(annotation: Any) -> Any:

@@ -15,11 +15,12 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from asyncflow.codec.budget import Budget
-from asyncflow.codec.shape import Leaf, Misfit, Shape, Shapes, show
+from asyncflow.codec.shape import Leaf, Misfit, Shape, Shapes, python_scalar, show
 from asyncflow.codec.wire import plain, tag_of, tagged
 
 # Python lets a process lower its limit on decimal digits to 640, and this stays below that.
 _MAX_DECIMAL_BITS = 2048
+_FOLD = "$fold"
 
 
 class Native(Shape):
@@ -33,7 +34,13 @@ class Native(Shape):
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) is self.annotation:
             return value
-        raise self.wrong_value(value)
+        return self.dump_other(value, budget, depth)
+
+    def dump_other(self, value: Any, budget: Budget, depth: int) -> Any:
+        own = python_scalar(value)
+        if own is value:
+            raise self.wrong_value(value)
+        return self.dump(own, budget, depth)
 
     def load(self, data: Any, owned: bool = False) -> Any:
         if type(data) is self.annotation:
@@ -46,7 +53,7 @@ class Native(Shape):
 class Int(Native):
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) is not int:
-            raise self.wrong_value(value)
+            return self.dump_other(value, budget, depth)
         bits = value.bit_length()
         if bits <= 64:
             return value
@@ -63,7 +70,7 @@ class Float(Native):
         if type(value) is float:
             return value if math.isfinite(value) else tagged("float", repr(value))
         if type(value) is not int:
-            raise self.wrong_value(value)
+            return self.dump_other(value, budget, depth)
         number = _as_float(value)
         return number if type(number) is float else INT.dump(value, budget, depth)
 
@@ -83,7 +90,7 @@ def _as_float(number: int) -> float:
 class Str(Native):
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) is not str:
-            raise self.wrong_value(value)
+            return self.dump_other(value, budget, depth)
         if len(value) > 32:  # shorter ones cannot add up to much more than their containers paid
             budget.spend(len(value))
         if not value.isascii():
@@ -121,11 +128,14 @@ class Text(Leaf):
 
     def load(self, data: Any, owned: bool = False) -> Any:
         try:
-            return self.read(data if type(data) is str else STR.load(self.untag(data)))
+            return self.read(data) if type(data) is str else self.load_tagged(data)
         except (Misfit, ValueError, ArithmeticError):
             if type(data) in (int, float):
                 raise Misfit(f"expected {self.annotation.__name__} written as a string, got {data!r:.40}") from None
             raise self.wrong_data(data) from None
+
+    def load_tagged(self, data: Any) -> Any:
+        return self.read(STR.load(self.untag(data)))
 
 
 class Binary(Text):
@@ -137,6 +147,22 @@ class Binary(Text):
             raise self.wrong_value(value)
         budget.spend(len(value) * 4 // 3)
         return self.write(value)
+
+
+class Moment(Text):
+    """A time or a datetime. Where no offset tells the two readings of a repeated hour apart, a note does."""
+
+    def dump(self, value: Any, budget: Budget, depth: int) -> Any:
+        if type(value) is not self.annotation:
+            raise self.wrong_value(value)
+        text = STR.dump(self.write(value), budget, depth)
+        if value.fold and value.utcoffset() is None and not budget.bare:
+            return tagged(self.annotation.__name__, text) | {_FOLD: 1}
+        return text
+
+    def load_tagged(self, data: Any) -> Any:
+        value = super().load_tagged(data)
+        return value.replace(fold=1) if _FOLD in data else value
 
 
 def _write_base64(value: bytes) -> str:
@@ -192,9 +218,9 @@ SCALARS: dict[type, Shape] = {
         Binary(bytearray),
         Text(Decimal, str, Decimal),
         Text(UUID, str, UUID),
-        Text(datetime, _write_moment, _read_datetime),
+        Moment(datetime, _write_moment, _read_datetime),
         Text(date, date.isoformat, date.fromisoformat),
-        Text(time, _write_moment, _read_time),
+        Moment(time, _write_moment, _read_time),
         Text(timedelta, msgspec.to_builtins, lambda text: msgspec.convert(text, timedelta)),
         *(Text(cls, str, cls) for cls in (type(Path()), PurePosixPath, PureWindowsPath)),
     )
@@ -204,6 +230,8 @@ SCALARS[Path] = SCALARS[type(Path())]
 
 class Choice(Leaf):
     """An enum. Members are stored by value, or by name if JSON cannot hold all the values as they are."""
+
+    is_class = True
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
@@ -232,6 +260,7 @@ def _is_simple(value: Any) -> bool:
 
 
 class Flags(Leaf):
+    is_class = True
     kinds = frozenset({int})
 
     def __init__(self, annotation: type[Flag]) -> None:
@@ -262,10 +291,12 @@ class Literals(Leaf):
 
     def link(self, shapes: Shapes) -> None:
         self.base = shapes.shape(Union[self.classes])  # noqa: UP007
-        self.kinds = self.base.kinds
+        self.kinds, self.parts = self.base.kinds, [self.base]
 
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         if type(value) not in self.classes or (type(value), value) not in self.allowed:
+            if (own := python_scalar(value)) is not value:
+                return self.dump(own, budget, depth)
             raise self.wrong_value(value)
         return self.base.dump(value, budget, depth)
 

@@ -1,13 +1,20 @@
 """What every type's pair of hooks has in common."""
 
+import dataclasses
+import sys
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from enum import Enum
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+import attrs
 import cattrs
 
 from asyncflow.codec.annotations import describe
 from asyncflow.codec.budget import Budget
+from asyncflow.codec.marks import Mark
 from asyncflow.codec.wire import JSON_TYPES, TYPE, VALUE, tag_of
 
 DICTS = (dict, OrderedDict, defaultdict, Counter)
@@ -49,6 +56,27 @@ def show(value: Any) -> str:
     return cls.__name__
 
 
+def python_class(cls: type) -> type | None:
+    """The class of Python's own that holds every value of one of numpy's scalar classes."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not issubclass(cls, numpy.generic) or issubclass(cls, numpy.timedelta64 | numpy.longdouble):
+        return None
+    kinds = {numpy.bool_: bool, numpy.integer: int, numpy.floating: float, numpy.str_: str}
+    return next((own for kind, own in kinds.items() if issubclass(cls, kind)), None)
+
+
+def python_scalar(value: Any) -> Any:
+    """The value itself, unless it is one of numpy's scalars."""
+    return value if python_class(type(value)) is None else value.item()
+
+
+def _advice(cls: type, base: type) -> str:
+    storable = cls is datetime or issubclass(cls, Enum) or attrs.has(cls) or dataclasses.is_dataclass(cls)
+    if storable or hasattr(cls, "_fields") or hasattr(cls, "__pydantic_validator__"):
+        return "name it in the annotation"
+    return f"convert it to a plain {name_of(base)}"
+
+
 def step(key: Any) -> str:
     return f"[{show(key).removeprefix('str ').removeprefix('int ')}]"
 
@@ -63,6 +91,12 @@ class Shapes(Protocol):
     @property
     def theirs(self) -> cattrs.BaseConverter | None:
         """The user's own hooks."""
+
+    @property
+    def mark(self) -> Mark:
+        """That of the data which these shapes read."""
+
+    def marked(self, mark: Mark) -> "Shapes": ...
 
     def shape(self, annotation: Any) -> "Shape": ...
 
@@ -80,6 +114,9 @@ class Shape:
     """The JSON types of its data, when that is not tagged."""
     as_is: frozenset[type] = frozenset()
     """The JSON scalars that are values of its own as they stand, so that a caller may skip `load` for them."""
+    parts: Sequence["Shape"] = ()
+    is_class = False
+    """Whether it is that of one of the user's classes."""
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
@@ -109,14 +146,36 @@ class Shape:
         return data[VALUE] if name is not None and name in map(name_of, self.classes) else data
 
     def wrong_value(self, value: Any) -> Misfit:
-        problem = f"expected {describe(self.annotation)}, got {show(value)}"
-        if isinstance(value, self.classes) and type(value) not in (bool, *self.classes):
-            problem += ", a subclass that would not come back as itself; name it in the annotation"
+        cls, expected, found = type(value), describe(self.annotation), show(value)
+        if cls in self.classes:
+            return Misfit(f"expected {expected}, got {found}" if found != expected else f"this {found} is no member")
+        if namesake := next((each for each in self.classes if each.__name__ == cls.__name__), None):
+            found = f"{cls.__module__}.{cls.__qualname__}"
+            if found == f"{namesake.__module__}.{namesake.__qualname__}":
+                found = "another class of that name, as when it is defined again; make the value anew"
+        elif cls.__module__ == "numpy":
+            found = f"numpy.{found}"
+        problem = f"expected {expected}, got {found}"
+        if cls is not bool and (base := next((each for each in self.classes if isinstance(value, each)), None)):
+            problem += f", a subclass that would not come back as itself; {_advice(cls, base)}"
         return Misfit(problem)
 
     def wrong_data(self, data: Any) -> Misfit:
-        found = data[TYPE] if tag_of(data) else show(data)
-        return Misfit(f"expected {describe(self.annotation)}, got {found}")
+        expected, found = describe(self.annotation), data[TYPE] if tag_of(data) else show(data)
+        if found == expected:
+            found = f"one that is stored as {show(data[VALUE])}" if tag_of(data) else "one that does not fit it"
+        return Misfit(f"expected {expected}, got {found}")
+
+
+def reachable(shape: Shape, through_classes: bool = True) -> list[Shape]:
+    """The shape and its parts at every depth, nearest first."""
+    found, seen = [shape], {shape}
+    for each in found:
+        for part in each.parts if through_classes or not each.is_class else ():
+            if part not in seen:
+                seen.add(part)
+                found.append(part)
+    return found
 
 
 class Leaf(Shape):

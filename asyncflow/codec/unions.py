@@ -12,14 +12,14 @@ from typing import Any
 from asyncflow.codec.annotations import describe
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.scalars import Native
-from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, name_of
+from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, name_of, python_scalar
 from asyncflow.codec.untyped import Loose, WriteOnly
-from asyncflow.codec.wire import TYPE, canonical, tagged
+from asyncflow.codec.wire import OBJECT, TYPE, VALUE, canonical, tagged
 
 
 class OneOf(Shape):
     def link(self, shapes: Shapes) -> None:
-        self.members = [shapes.shape(each) for each in shapes.alternatives(self.annotation)]
+        self.parts = self.members = [shapes.shape(each) for each in shapes.alternatives(self.annotation)]
         self.loose = shapes.shape(Loose)
         # Only a user's hook claims data by more than its surface.
         self.hooks_may_judge = shapes.theirs is not None
@@ -45,6 +45,8 @@ class OneOf(Shape):
         cls = type(value)
         if cls in self.natives:
             return self.natives[cls].dump(value, budget, depth)
+        if cls not in self.by_class and (own := python_scalar(value)) is not value:
+            return self.dump(own, budget, depth)
         room = budget.room
         misfits = []
         # Failing its own class, any member may try, because a user's hook may take subclasses.
@@ -71,7 +73,7 @@ class OneOf(Shape):
         return data
 
     def _leads_to(self, member: Shape, data: Any, budget: Budget) -> bool:
-        if type(data) is dict and TYPE in data:
+        if type(data) is dict and data.get(TYPE, OBJECT) != OBJECT:
             return self.by_name.get(data[TYPE], [member]) == [member]
         if self.by_kind.get(type(data)) == [member]:
             return True
@@ -82,6 +84,9 @@ class OneOf(Shape):
         """The members that might read this: those it names, and the rest."""
         kind = type(data)
         has_tag = kind is dict and TYPE in data
+        if has_tag and data[TYPE] == OBJECT:
+            claimants = [member for member in self.by_kind.get(dict, ()) if member.claims(data[VALUE])]
+            return [member for member in claimants if member.is_class], [m for m in claimants if not m.is_class]
         named = self.by_name.get(data[TYPE] if has_tag else kind.__name__, ())
         preferred: list[Shape] = []
         others: list[Shape] = []
@@ -95,7 +100,7 @@ class OneOf(Shape):
         if kind in self.natives:
             return data
         kindred = self.by_kind.get(kind, ())
-        if len(kindred) == 1 and not (kind is dict and TYPE in data):
+        if len(kindred) == 1 and (kind is not dict or TYPE not in data or data[TYPE] == OBJECT):
             return kindred[0].load(data, owned)
         misfits = []
         preferred, others = self._readers(data)

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.containers import ARRAYS
-from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, name_of, show
+from asyncflow.codec.shape import DICTS, Misfit, Shape, Shapes, name_of, python_class, python_scalar, show
 from asyncflow.codec.wire import JSON_TYPES, SCALAR_TYPES, may_have_tags, plain, tagged
 from asyncflow.errors import DefinitionError
 
@@ -34,6 +34,8 @@ class Plain(Shape):
     def dump(self, value: Any, budget: Budget, depth: int) -> Any:
         shape = self.by_class.get(type(value))
         if shape is None:
+            if (own := python_scalar(value)) is not value:
+                return self.dump(own, budget, depth)
             raise Misfit(f"a value with no annotation must be plain JSON, got {show(value)}; annotate it")
         return shape.dump(value, budget, depth)
 
@@ -68,6 +70,9 @@ class Loose(Shape):
             annotation = GenericAlias(cls, (Loose, ...) if cls is tuple else Loose)
         elif (parameters := getattr(cls, "__parameters__", ())) and not self.shapes.is_hooked(cls):
             annotation = GenericAlias(cls, (Loose,) * len(parameters))
+        elif (own := python_class(cls)) and not self.shapes.is_hooked(cls):
+            self.by_class[cls] = self.shapes.shape(own), None
+            return self.by_class[cls]
         elif cls is object:
             raise Misfit("a bare object cannot be stored")
         try:

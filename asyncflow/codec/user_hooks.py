@@ -12,10 +12,11 @@ import cattrs
 
 from asyncflow.codec.annotations import describe, origin_of
 from asyncflow.codec.budget import Budget
+from asyncflow.codec.marks import Mark
 from asyncflow.codec.scalars import SCALARS
 from asyncflow.codec.shape import Leaf, Misfit, Shapes, name_of
 from asyncflow.codec.untyped import BUILTIN
-from asyncflow.codec.wire import VALUE, tag_of
+from asyncflow.codec.wire import OBJECT, VALUE, tag_of
 from asyncflow.errors import DefinitionError, EncodingError
 
 Maker = Callable[[cattrs.BaseConverter], Any]
@@ -70,6 +71,7 @@ class Hooked(Leaf):
         checkable = isinstance(cls, type) and cls.__module__ not in ("types", "typing")
         if checkable and not getattr(cls, "_is_protocol", False):
             self.classes = (dict,) if hasattr(cls, "__required_keys__") else (cls,)
+            self.is_class = self.classes != (dict,)
 
     def link(self, shapes: Shapes) -> None:
         self.shapes = shapes
@@ -77,8 +79,10 @@ class Hooked(Leaf):
         write, read = find_hooks(self.theirs, self.annotation)
         try:
             # A factory that asks for a converter gets the strict one, which then holds inside their type too.
-            self.write = write(shapes.converter) if write else self.theirs.get_unstructure_hook(self.annotation)
-            self.read = read(shapes.converter) if read else self.theirs.get_structure_hook(self.annotation)
+            # What the hooks make of their data is their own affair, so classes in there are read by their constructors.
+            strict = shapes.marked(Mark.NONE).converter
+            self.write = write(strict) if write else self.theirs.get_unstructure_hook(self.annotation)
+            self.read = read(strict) if read else self.theirs.get_structure_hook(self.annotation)
         except Exception as error:
             raise DefinitionError(f"{describe(self.annotation)} needs a hook each way: {error}") from error
 
@@ -98,7 +102,7 @@ class Hooked(Leaf):
         name = tag_of(data)
         if name in self.members:  # from a sender that knew the value's class, and not this union
             return self.shapes.shape(self.members[name]).load(data)
-        if name is not None and name in self._names():
+        if name is not None and name in (OBJECT, *self._names()):
             data = data[VALUE]
         value = self._call(self.read, self.output.load(data), self.annotation)
         if self.classes and not isinstance(value, self.classes):

@@ -8,6 +8,8 @@ types that an annotation mentions. Four names have payloads of their own:
     str     backslash-escaped text, for lone surrogates
     dict    a list of [key, value] pairs, for keys that cannot be text or that collide with "$type"
 
+The name `object` stands for any class, where a tag is there only to carry notes on an instance.
+
 In this package "data" is parsed JSON, and a "value" is what the user's code sees.
 """
 
@@ -19,6 +21,7 @@ import msgspec
 
 TYPE = "$type"
 VALUE = "$value"
+OBJECT = "object"
 SCALAR_TYPES = frozenset({type(None), bool, int, float, str})
 JSON_TYPES = SCALAR_TYPES | {list, dict}
 
@@ -37,7 +40,8 @@ def tag_of(data: Any) -> str | None:
 
 
 def tagged(name: str, data: Any) -> Any:
-    return data if tag_of(data) == name else {TYPE: name, VALUE: data}
+    found = tag_of(data)
+    return data if found == name else data | {TYPE: name} if found == OBJECT else {TYPE: name, VALUE: data}
 
 
 def may_have_tags(data: Any) -> bool:

@@ -34,7 +34,7 @@ codec = Codec()
 def assert_survives(annotation, value, codec=codec):
     """Reprs are compared, because equality takes True for 1 and never holds for NaN."""
     form = codec.form(annotation)
-    for data in form.encode(value), codec.loose(value):
+    for data in form.encode(value), codec.send(value), codec.loose(value):
         back = form.decode(data)
         assert type(back) is type(value)
         assert back == value if isinstance(value, set | frozenset) else repr(back) == repr(value)

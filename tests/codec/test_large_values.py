@@ -8,7 +8,7 @@ import attrs
 import cattrs
 import pytest
 
-from asyncflow.codec import Codec
+from asyncflow.codec import Codec, unmarked
 from asyncflow.errors import EncodingError
 from tests.codec.samples import Box, Cat, Dog, Item, Order, assert_survives, codec
 
@@ -53,7 +53,7 @@ def test_a_part_is_stored_alike_in_a_large_value(annotation, value):
     hooked = Codec(converter)
     form = hooked.form(tuple[str, annotation])
     data = form.encode((PADDING, value))
-    assert data == b'["%s",%s]' % (PADDING.encode(), hooked.form(annotation).encode(value))
+    assert unmarked(data) == b'["%s",%s]' % (PADDING.encode(), unmarked(hooked.form(annotation).encode(value)))
     assert form.decode(data) == (PADDING, value)
 
 

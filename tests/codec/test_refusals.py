@@ -74,7 +74,7 @@ def test_a_misfit_is_refused_in_both_directions(annotation, value):
     with pytest.raises(EncodingError):
         form.encode(value)
     with pytest.raises(EncodingError):
-        form.decode(codec.loose(value))
+        form.decode(codec.send(value))
 
 
 @pytest.mark.parametrize("value", [(1,), {1}, b"", Cat("a"), {1: 2}, [{"a": Decimal(1)}], Level.LOW])
@@ -91,6 +91,25 @@ def test_the_error_names_the_field():
         codec.form(dict[str, Item]).decode(b'{"k": {"sku": "a", "colour": 1}}')
     with pytest.raises(EncodingError, match=r"^sku: missing"):
         codec.form(Item).decode(b"{}")
+
+
+def test_an_error_tells_two_classes_of_one_name_apart():
+    first, second = (make_dataclass("Twin", []) for _ in range(2))
+    with pytest.raises(EncodingError, match="expected Twin, got another class of that name"):
+        codec.form(first).encode(second())
+    with pytest.raises(EncodingError, match=r"expected bool, got tests\.codec\.test_refusals\.bool$"):
+        codec.form(bool).encode(type("bool", (), {})())
+    with pytest.raises(EncodingError, match="expected date, got one that is stored as str 'soon'"):
+        codec.form(date).decode(b'{"$type": "date", "$value": "soon"}')
+
+
+def test_an_error_advises_naming_a_subclass_only_if_that_can_be_stored():
+    for annotation, value in (Cat, Lion("a", 1)), (int, Level.LOW), (date, datetime(2024, 1, 1)), (tuple, Point(1)):
+        with pytest.raises(EncodingError, match="name it in the annotation"):
+            codec.form(annotation).encode(value)
+        assert codec.form(annotation | type(value)).encode(value)
+    with pytest.raises(EncodingError, match="convert it to a plain str"):
+        codec.form(str).encode(type("Markup", (str,), {})())
 
 
 def test_data_from_outside_meets_the_class_s_validators():

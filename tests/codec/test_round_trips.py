@@ -151,6 +151,18 @@ def test_value_survives_as_standard_json(annotation, value):
     msgspec.json.decode(codec.form(annotation).encode(value))
 
 
+@pytest.mark.parametrize(
+    "moment", [datetime(2026, 11, 1, 1, 30, fold=1), time(1, 30, fold=1), time(2, fold=1, tzinfo=PARIS)]
+)
+def test_a_moment_with_no_offset_keeps_its_fold(moment):
+    cls = type(moment)
+    for annotation, value in (cls, moment), (cls | str, moment), (dict[cls, set[cls]], {moment: {moment}}):
+        form = codec.form(annotation)
+        assert repr(form.decode(form.encode(value))) == repr(form.decode(codec.send(value))) == repr(value)
+    assert codec.plain(codec.send(moment)) == codec.plain(codec.send(moment.replace(fold=0)))
+    assert codec.loose(moment) == codec.loose(moment.replace(fold=0))
+
+
 def test_an_int_too_long_to_print_survives():
     form = codec.form(int)
     assert form.decode(form.encode(-(10**5000))) == -(10**5000)
@@ -248,7 +260,7 @@ def test_any_value_of_any_annotation_survives(typed, data):
     annotation, values = typed
     value = data.draw(values)
     form = codec.form(annotation)
-    for stored in form.encode(value), codec.loose(value):
+    for stored in form.encode(value), codec.send(value), codec.loose(value):
         back = form.decode(stored)
         assert back == value
         assert codec.loose(back) == codec.loose(value)

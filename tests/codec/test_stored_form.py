@@ -26,6 +26,7 @@ from tests.codec.samples import (
     Planet,
     Point,
     Private,
+    Stamped,
     codec,
 )
 
@@ -33,8 +34,8 @@ from tests.codec.samples import (
 @pytest.mark.parametrize(
     ("annotation", "value", "stored"),
     [
-        (Order, Order("o", [Item("é")]), '{"id":"o","items":[{"sku":"é","weight":1}],"due":null}'),
-        (Point, Point(1, b"a"), '{"x":1,"y":"YQ=="}'),
+        (Order, Order("o", [Item("é")]), '{ "id":"o","items":[{"sku":"é","weight":1}],"due":null}'),
+        (Point, Point(1, b"a"), '{ "x":1,"y":"YQ=="}'),
         (tuple[Colour, Planet, Access], (Colour.RED, Planet.EARTH, Access.WRITE), '["red","EARTH",2]'),
         (tuple[Decimal, timedelta], (Decimal("1.50"), timedelta(1, 30)), '["1.50","P1DT30S"]'),
         (
@@ -50,9 +51,11 @@ from tests.codec.samples import (
         (str, "\ud800", r'{"$type":"str","$value":"\\ud800"}'),
         (int, 2**2048, '{"$type":"int","$value":"0x1' + "0" * 512 + '"}'),
         (deque[int], deque([1], 2), '{"$type":"deque","$value":[1],"$maxlen":2}'),
-        (Parsed, Parsed("a"), '{"$type":"Parsed","$value":{"words":["a"]},"$verbatim":true}'),
-        (Cat | Dog, Dog("a"), '{"$type":"Dog","$value":{"name":"a"}}'),
-        (Cat | Lion | None, Lion("a", 1), '{"name":"a","pride":1}'),
+        (Parsed, Parsed("a"), '{ "words":["a"]}'),
+        (Stamped, Stamped([]), '{ "$type":"Stamped","$value":{"marks":["made"]},"$verbatim":true}'),
+        (datetime, datetime(2026, 1, 1, fold=1), '{"$type":"datetime","$value":"2026-01-01T00:00:00","$fold":1}'),
+        (Cat | Dog, Dog("a"), '{ "$type":"Dog","$value":{"name":"a"}}'),
+        (Cat | Lion | None, Lion("a", 1), '{ "name":"a","pride":1}'),
         (date | datetime | int, date(2024, 1, 1), '"2024-01-01"'),
         (bytes | str, "a", '"a"'),
         (Sequence[int], [1], "[1]"),
@@ -65,9 +68,23 @@ def test_stored_form(annotation, value, stored):
     assert repr(form.decode(stored.encode())) == repr(value) or isinstance(value, set)
 
 
+@pytest.mark.parametrize(
+    ("value", "stored", "identity"),
+    [
+        (Cat("a"), b'{"name":"a"}', b'{"$type":"Cat","$value":{"name":"a"}}'),
+        (Parsed("a"), *[b'{"$type":"Parsed","$value":{"words":["a"]},"$verbatim":true}'] * 2),
+    ],
+)
+def test_what_the_first_release_wrote_is_the_same_value_with_the_same_identity(value, stored, identity):
+    form = codec.form(type(value))
+    assert form.decode(stored) == value
+    assert form.same(stored, form.encode(value))
+    assert codec.loose(value) == identity
+
+
 def test_plain_data_is_read_as_the_annotation():
     def read(annotation, value):
-        return codec.form(annotation).decode(codec.loose(value))
+        return codec.form(annotation).decode(codec.send(value))
 
     typed = {"id": "o", "items": [{"sku": "a"}], "due": "2024-01-01"}
     assert read(Order, typed) == Order("o", [Item("a")], date(2024, 1, 1))
@@ -86,7 +103,7 @@ def test_same_is_judged_under_today_s_type():
     form = codec.form(make_dataclass("Grown", [("a", dict[int | str, float]), ("b", set[int]), ("c", int, 0)]))
     stored = b'{"b": [2, 1], "a": {"y": 1, "x": {"$type": "float", "$value": "nan"}}}'
     assert form.same(stored, form.encode(form.annotation({"x": nan, "y": 1.0}, {1, 2})))
-    assert not form.same(stored, form.encode(form.annotation({"x": nan, "y": 1.0}, {1, 2}, 1)))
+    assert not form.same(stored, form.encode(form.annotation({"x": nan, "y": 1.0}, {1, 3})))
     assert not form.same(b'{"gone": 1}', form.encode(form.annotation({}, set())))
     assert not codec.form(Cat | Dog).same(codec.loose(Cat("a")), codec.loose(Dog("a")))
     assert not codec.form(Any).same(b"1", b"true")
@@ -106,12 +123,12 @@ def test_optional():
     assert not any(codec.form(each).optional for each in (int, list[None], Colour))
 
 
-def test_sets_do_not_depend_on_hashing_and_pydantic_is_not_imported():
+def test_sets_do_not_depend_on_hashing_and_pydantic_and_numpy_are_not_imported():
     script = """
 import sys
 from asyncflow.codec import Codec
 print(Codec().loose({"a", "b", b"a", 1, None, ("c", frozenset("xyz"))}))
-assert "pydantic" not in sys.modules
+assert "pydantic" not in sys.modules and "numpy" not in sys.modules
 """
     outputs = {
         subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed})
