@@ -1,8 +1,5 @@
 """A database written by any release opens whole, and its runs go on."""
 
-import gzip
-import uuid
-
 import pytest
 
 from asyncflow import RunCancelled, RunFailed, Runtime
@@ -18,14 +15,8 @@ def test_todays_formats_have_a_stored_database():
 
 
 @pytest.fixture(params=sorted(file.name for file in HERE.glob("*.gz")))
-def url(request, tmp_path):
-    stored = gzip.decompress((HERE / request.param).read_bytes())
-    if request.param.startswith("sqlite"):
-        (tmp_path / "store.db").write_bytes(stored)
-        return f"sqlite:///{tmp_path}/store.db"
-    server, schema = request.getfixturevalue("postgres"), f"released_{uuid.uuid4().hex}"
-    server.tool("psql", "--quiet", "--set=ON_ERROR_STOP=1", input=stored.replace(b"released", schema.encode()))
-    return f"{server.dsn}?schema={schema}"
+def url(request, restore):
+    return restore(request.param)
 
 
 async def test_a_stored_database_opens_whole_and_resumes(url):

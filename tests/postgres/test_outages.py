@@ -191,3 +191,15 @@ async def test_leaving_a_runtime_does_not_wait_for_the_server(fragile, url, trou
             await unconfirmed
     await eventually(lambda: set(threading.enumerate()) <= threads)
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@one_loop
+async def test_a_lease_that_another_server_granted_begins_again(url, join, connect, fragile):
+    """As after a promotion, where the server has been up for long, and the lease has run out meanwhile."""
+    lease, db = 0.6, await connect(fragile.dsn)
+    await own(await join(lease), "a")
+    await asyncio.sleep(lease)
+    await db.execute(f"update {url.rpartition('=')[2]}.workers set server = server - interval '1h'")
+    promoted, newcomer = time.monotonic(), await join()
+    assert await eventually(lambda: claim(newcomer)) == ["a"]
+    assert time.monotonic() - promoted > lease

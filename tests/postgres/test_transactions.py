@@ -193,3 +193,15 @@ async def test_a_wrong_connection_is_explained(postgres, url, connect):
         elsewhere = await connect(postgres.dsn.removesuffix("postgres") + "template1")
         with pytest.raises(StoreError, match="the store's own database"):
             await client.start(echo, 1, connection=elsewhere)
+
+
+async def test_signals_keep_their_order_across_transactions_whatever_their_times(join, db):
+    store, client = await join(), await join(None)
+    await own(store, "a")
+    await land(client, send("a", b"1", at=NOW + 60), send("a", b"delayed", at=NOW - 1, delayed=True))
+    for body, at in (b"2", NOW + 30), (b"3", NOW - 30), (b"4", NOW):
+        await land(client.within(db), send("a", body, at=at))
+    undelivered = await store.inbox("a", 10)
+    assert bodies(undelivered) == [b"1", b"2", b"3", b"delayed", b"4"]
+    assert await store.inbox("a", 1) == undelivered[:1]
+    assert (await poll(store)).mail == undelivered == await store.inbox("a", 10)

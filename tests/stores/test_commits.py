@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from asyncflow.errors import UsageError
-from asyncflow.stores.protocol import Batch, Checkpoint, Row
+from asyncflow.stores.protocol import Append, Batch, Checkpoint, Create, Row
 from tests.stores.operations import (
     EPOCH,
     NOW,
@@ -182,3 +182,11 @@ async def test_a_hint_comes_on_the_loop(join, backend):
 async def test_what_is_not_a_connection_is_refused(store):
     with pytest.raises(UsageError, match="connection="):
         store.within(object())
+
+
+async def test_no_field_is_lost_to_a_short_cut():
+    step = Append("a", 1, 1, [Batch(2, 1, NOW, b"x")], "running")
+    for plain, is_short in (step, Append.is_step), (create("a", owned=True), Create.is_plain_start):
+        optional = [field.name for field in msgspec.structs.fields(plain) if not field.required]
+        short = [name for name in optional if is_short(msgspec.structs.replace(plain, **{name: object()}))]
+        assert (is_short(plain), set(short) - {"local"}) == (True, set())

@@ -177,3 +177,45 @@ async def test_a_worker_that_opens_as_another_refuses_is_offered_the_run(enrol, 
         assert await claim(second) == [held.id]
         await release(second, held.id, "completed")
         await second.close()
+
+
+async def cost_of_a_poll(store, backend, monkeypatch):
+    """In SQLite's instructions, or in the rows and index entries that PostgreSQL reads."""
+    counts = []
+    if backend == "sqlite":
+        await store._writer.run(lambda db: db.set_progress_handler(lambda: counts.append(1), 1))
+    else:
+        from asyncflow.stores.postgres.pool import Session
+
+        call = Session.call
+        read = f"""select sum(pg_stat_get_xact_tuples_returned(oid))::integer from pg_class
+            where relnamespace = '{store._address.schema}'::regnamespace"""
+
+        async def counted(session, function, *args):
+            if function != "poll":
+                return await call(session, function, *args)
+            async with session.connection.transaction():
+                before = await session.connection.fetchval(read)
+                rows = await call(session, function, *args)
+                counts.append(await session.connection.fetchval(read) - before)
+            return rows
+
+        monkeypatch.setattr(Session, "call", counted)
+    for _ in range(2):  # the first passes the index entries of rows that have gone
+        counts.clear()
+        assert await claim(store) == []
+    monkeypatch.undo()
+    return sum(counts)
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+@pytest.mark.parametrize("taker", [False, True], ids=["blocked", "on offer to another"])
+async def test_an_idle_poll_does_not_grow_with_the_runs_that_a_worker_has_refused(enrol, backend, taker, monkeypatch):
+    store, costs = await enrol(), []
+    if taker:
+        await enrol()
+    for names in ["first"], [f"r{n}" for n in range(500)]:
+        await land(store, *(create(id, owned=True) for id in names))
+        await land(store, *(append(each, status="blocked", release=True) for each in await store.get(names)))
+        costs.append(await cost_of_a_poll(store, backend, monkeypatch))
+    assert 0 < costs[1] < costs[0] + 100

@@ -252,7 +252,9 @@ async def test_no_statement_reads_a_whole_table(store, join, path):
     for id in "cp":
         await release(store, id, "completed")
     assert await store.purge(NOW, 100)
-    whole = re.compile(r"SCAN (runs?|parent|child|watchers?|history|inbox|checkpoints|mail_keys|offers)\b|AUTOMATIC")
+    whole = re.compile(
+        r"SCAN (all_runs|run|parent|child|watchers?|history|inbox|checkpoints|mail_keys|offers)\b|AUTOMATIC"
+    )
     with outsider(path) as db:
         plans = {sql: [step[3] for step in db.execute(f"explain query plan {sql}")] for sql in statements}
     assert {sql: plan for sql, plan in plans.items() if any(map(whole.search, plan))} == {}

@@ -129,7 +129,7 @@ async def test_nobody_writes_or_resets_the_log_in_the_middle_of_a_commit(store, 
 
 async def test_a_write_that_slips_in_as_a_commit_begins_is_kept(store, path, monkeypatch):
     await own(store, "a")
-    hand_over, intruders = locks.LockFile.lock_as_process, ["update runs set machine = 'theirs'"]
+    hand_over, intruders = locks.LockFile.lock_as_process, ["update all_runs set machine = 'theirs'"]
 
     def slowly(*args):
         hand_over(*args)

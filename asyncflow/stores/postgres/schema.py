@@ -9,6 +9,7 @@ import asyncpg
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.postgres.address import Address
+from asyncflow.stores.protocol import Outdated
 
 MIGRATIONS = ["format_1", "format_2", "format_3"]
 """Step n takes a schema from format n to format n + 1. A released step never changes.
@@ -26,6 +27,9 @@ _CONTENTS = """select
     from pg_namespace n where nspname = $1"""
 _LOCK = "select pg_advisory_xact_lock(hashtextextended('asyncflow migration ' || $1, 0))"
 
+# A worker has a whole lease to find a server that has just started.
+_ALIVE = "select count(*) from workers where greatest(expires, pg_postmaster_start_time() + lease) > clock_timestamp()"
+
 
 def _script(name: str) -> str:
     return (resources.files(__package__) / "sql" / f"{name}.sql").read_text()
@@ -41,9 +45,18 @@ async def _format(db: asyncpg.Connection[Any], address: Address) -> int | None:
             raise StoreError(f"{where} is not asyncflow's; give asyncflow a schema of its own with ?schema=name")
         [(version,)] = await db.fetch(f"select version from {address.quoted_schema}.format")
         if version > FORMAT:
-            raise StoreError(f"{where} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
+            raise Outdated(f"{where} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
         return int(version)
     return None
+
+
+async def _refuse_if_in_use(db: asyncpg.Connection[Any], address: Address, version: int) -> None:
+    if alive := await db.fetchval(_ALIVE):
+        raise StoreError(
+            f"schema {address.schema!r} at {address.place} has format {version}, which this release must migrate to "
+            f"{FORMAT}, but {alive} worker(s) of the earlier release are using it; stop them first. One that was "
+            "killed counts until its lease has run out. Nothing has been changed"
+        )
 
 
 async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool) -> None:
@@ -64,6 +77,10 @@ async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool) -
         await db.execute(f"create schema {address.quoted_schema}")
     if steps := MIGRATIONS[version or 0 :]:
         await db.execute(f"set local search_path = {address.quoted_schema}, pg_temp")
+        if version:
+            await _refuse_if_in_use(db, address, version)  # before the locks, which would hold those workers up
+            await db.execute("lock table format, workers, runs")
+            await _refuse_if_in_use(db, address, version)
         for name in (*steps, *_FUNCTIONS):
             await db.execute(_script(name))
         await db.execute(f"update format set version = {FORMAT}; select durably()")

@@ -8,26 +8,27 @@ from sqlite3 import Connection
 from asyncflow.stores.protocol import MAIL_BYTES, MAIL_LIMIT, SHORT_BATCH, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
 from asyncflow.stores.sqlite import offers
 from asyncflow.stores.sqlite.presence import Presence
-from asyncflow.stores.sqlite.schema import ROW
+from asyncflow.stores.sqlite.schema import ROW, Check, begin
 
 _CLAIMABLE = "owner is null and due is not null and refusers is null and status in ('running', 'waiting', 'failed')"
-_FREE = "update runs set owner = null, epoch = epoch + 1, due = 0"
+_FREE = "update all_runs set owner = null, epoch = epoch + 1, due = 0"
 _WORKERS = """with recursive owners(name) as (
-        select min(owner) from runs where owner is not null
+        select min(owner) from all_runs where owner is not null
         union all
-        select (select min(owner) from runs where owner > name) from owners where name is not null
+        select (select min(owner) from all_runs where owner > name) from owners where name is not null
     ) select name, 0 from owners where name is not null union all select id, 1 from workers"""
 _EARLIEST = f"""select
-    (select min((select min(due) from runs where machine = value and {_CLAIMABLE})) from json_each(?)),
-    (select min(due) from runs where owner = ?),
-    (select min(machine) is not null from runs indexed by runs_refused where {offers.REFUSED})"""
-_CLAIM = f"""update runs set owner = ?, epoch = epoch + 1 where number in (
-    select number from runs where machine = ? and due <= ? and {_CLAIMABLE} order by due limit ?) returning {ROW}"""
+    (select min((select min(due) from all_runs where machine = value and {_CLAIMABLE})) from json_each(?)),
+    (select min(due) from all_runs where owner = ?),
+    (select min(machine) is not null from all_runs indexed by runs_refused where {offers.REFUSED})"""
+_CLAIM = f"""update all_runs set owner = ?, epoch = epoch + 1 where number in (
+    select number from all_runs where machine = ? and due <= ? and {_CLAIMABLE} order by due limit ?) returning {ROW}"""
 _SHORT_HISTORIES = f"""select run, seq, count, time, body from history where run in (
     select value from json_each(?) where (select max(length(body)) from history where run = value) < {SHORT_BATCH}
     ) order by run, seq"""
-_MAIL = """select inbox.id, runs.id, at, body, sender from runs cross join inbox indexed by inbox_order on run = number
-    where owner = ?1 and runs.due <= ?2 and inbox.due <= ?2 order by runs.due, number, at, inbox.id"""
+_MAIL = """select inbox.id, all_runs.id, at, body, sender
+    from all_runs cross join inbox indexed by inbox_order on run = number
+    where owner = ?1 and all_runs.due <= ?2 and inbox.due <= ?2 order by all_runs.due, number, at, inbox.id"""
 
 
 def poll(db: Connection, presence: Presence, enrolled_for: Collection[str], leftovers: bool, request: Poll) -> Work:
@@ -88,11 +89,11 @@ def _claim(db: Connection, worker: str, request: Poll, on_offer: bool, ordinary:
     return [(row, histories[row.number]) for row in rows]
 
 
-def seize(db: Connection, id: str, until: float) -> Row | None:
-    db.execute("begin immediate")
+def seize(db: Connection, id: str, until: float, check: Check) -> Row | None:
+    begin(db, check)
     offers.reopen(db, id, forgive=True)
     found = db.execute(
-        f"update runs set owner = null, epoch = epoch + 1, crashes = 0, due = ? where id = ? returning {ROW}",
+        f"update all_runs set owner = null, epoch = epoch + 1, crashes = 0, due = ? where id = ? returning {ROW}",
         [until, id],
     ).fetchall()
     db.execute("commit")

@@ -15,15 +15,15 @@ from asyncflow.stores.sqlite.schema import ROW
 REFUSED = "refusers is not null and owner is null and status in ('running', 'waiting', 'failed', 'blocked')"
 _OFFERED_AT_ONCE = 1000
 _GIVEN = "(select value from json_each(?))"
-_MAY_TAKE = """runs.machine in (select value from json_each(workers.machines))
+_MAY_TAKE = """all_runs.machine in (select value from json_each(workers.machines))
     and workers.id not in (select value from json_each(refusers))"""
-_TO_OFFER = f"from runs indexed by runs_refused where machine = value and offered = 0 and {REFUSED}"
-_ON_OFFER = """from offers cross join runs on number = run
+_TO_OFFER = f"from all_runs indexed by runs_refused where machine = value and offered = 0 and {REFUSED}"
+_ON_OFFER = """from offers cross join all_runs on number = run
     where worker = :worker and offers.machine = {} and due <= :now and offered
     and status in ('running', 'waiting', 'failed')"""
 _STANDING = f"""select min((select min(due) {_TO_OFFER})), max(exists(select 1 {_ON_OFFER.format("value")}))
     from json_each(:machines)"""
-_CLAIM = f"""update runs set owner = :worker, epoch = epoch + 1, offered = 0
+_CLAIM = f"""update all_runs set owner = :worker, epoch = epoch + 1, offered = 0
     where number in (select run {_ON_OFFER.format(":machine")} order by run limit :most) returning {ROW}"""
 
 
@@ -41,11 +41,12 @@ def _offer(db: Connection, rows: list[tuple[int]]) -> None:
     _withdraw(db, numbers := _numbers(rows))
     chosen, taken = f"number in {_GIVEN} and +({REFUSED})", "exists(select 1 from offers where run = number)"
     for statement in (
-        f"""insert into offers select workers.id, machine, number from runs cross join workers
+        f"""insert into offers select workers.id, machine, number from all_runs cross join workers
             where {chosen} and {_MAY_TAKE}""",
-        f"update runs set offered = 1 where {chosen} and not offered",
-        f"update runs set status = 'running', reason = null, due = 0 where {chosen} and status = 'blocked' and {taken}",
-        f"update runs set status = 'blocked', reason = refusal where {chosen} and not {taken}",
+        f"update all_runs set offered = 1 where {chosen} and not offered",
+        f"""update all_runs set status = 'running', reason = null, due = 0
+            where {chosen} and status = 'blocked' and {taken}""",
+        f"update all_runs set status = 'blocked', reason = refusal where {chosen} and not {taken}",
     ):
         db.execute(statement, numbers)
 
@@ -55,7 +56,9 @@ def enrol(db: Connection, worker: str, machines: Collection[str]) -> None:
     names = json.dumps(list(machines))
     db.execute("begin immediate")
     db.execute("insert or replace into workers values(?,?)", [worker, names])
-    offered = f"select number from runs indexed by runs_refused where machine in {_GIVEN} and offered = 1 and {REFUSED}"
+    offered = (
+        f"select number from all_runs indexed by runs_refused where machine in {_GIVEN} and offered = 1 and {REFUSED}"
+    )
     _offer(db, db.execute(offered, [names]).fetchall())
     db.execute("commit")
 
@@ -75,7 +78,7 @@ def leave(db: Connection, worker: str) -> None:
 def refuse(db: Connection, id: str, worker: str | None) -> None:
     """For a run that has just been released as blocked. Refusers that have gone are dropped on the way."""
     refused = db.execute(
-        """update runs set refusal = reason, refusers = (
+        """update all_runs set refusal = reason, refusers = (
             select json_group_array(id) from workers where id = ? or id in (select value from json_each(refusers))
         ) where id = ? returning number""",
         [worker, id],
@@ -86,7 +89,7 @@ def refuse(db: Connection, id: str, worker: str | None) -> None:
 def reopen(db: Connection, id: str, forgive: bool) -> None:
     """Drop the run's refusals. Unless it is forgiven, it still counts as one that has been refused."""
     reopened = db.execute(
-        """update runs set refusers = ?, offered = 0, reason = iif(status = 'blocked', null, reason),
+        """update all_runs set refusers = ?, offered = 0, reason = iif(status = 'blocked', null, reason),
         status = iif(status = 'blocked', 'running', status) where id = ? and refusers is not null returning number""",
         [None if forgive else "[]", id],
     ).fetchall()
@@ -103,7 +106,7 @@ def offer_what_is_due(db: Connection, worker: str, request: Poll) -> tuple[float
     due, on_offer = db.execute(_STANDING, asked).fetchone()
     if due is not None and due <= request.now:
         db.execute("begin immediate")
-        fallen_due = f"""select number from runs indexed by runs_refused where offered = 0 and {REFUSED}
+        fallen_due = f"""select number from all_runs indexed by runs_refused where offered = 0 and {REFUSED}
             and machine in (select value from json_each(:machines)) and due <= :now limit {_OFFERED_AT_ONCE}"""
         _offer(db, db.execute(fallen_due, asked).fetchall())
         db.execute("commit")
@@ -118,5 +121,5 @@ def claim(db: Connection, worker: str, machine: str, now: float, most: int) -> l
 
 
 def has_other_taker(db: Connection, id: str, worker: str | None) -> bool:
-    takers = f"select 1 from runs cross join workers where runs.id = ? and workers.id is not ? and {_MAY_TAKE}"
+    takers = f"select 1 from all_runs cross join workers where all_runs.id = ? and workers.id is not ? and {_MAY_TAKE}"
     return bool(db.execute(f"select exists({takers})", [id, worker]).fetchone()[0])

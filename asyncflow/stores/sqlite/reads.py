@@ -6,19 +6,21 @@ from sqlite3 import Connection
 from asyncflow.stores.protocol import READ_BYTES, UNLISTED, Batch, Checkpoint, Mail, Row, Status
 from asyncflow.stores.sqlite.schema import ROW
 
-_NAMED = ", ".join(f"runs.{column}" for column in Row.__struct_fields__)
+_NAMED = ", ".join(f"all_runs.{column}" for column in Row.__struct_fields__)
 
 
 def get(db: Connection, ids: list[str]) -> list[Row]:
-    rows = db.execute(f"select {_NAMED} from json_each(?) cross join runs on runs.id = value", [json.dumps(ids)])
+    rows = db.execute(
+        f"select {_NAMED} from json_each(?) cross join all_runs on all_runs.id = value", [json.dumps(ids)]
+    )
     return [Row(*row) for row in rows]
 
 
 def watched_by(db: Connection, id: str) -> list[Row]:
     rows = db.execute(
-        f"""select {_NAMED} from runs parent
-        cross join watchers on watcher = parent.number cross join runs on runs.number = run
-        where parent.id = ? and runs.status in ('running', 'waiting', 'blocked')""",
+        f"""select {_NAMED} from all_runs parent
+        cross join watchers on watcher = parent.number cross join all_runs on all_runs.number = run
+        where parent.id = ? and all_runs.status in ('running', 'waiting', 'blocked')""",
         [id],
     )
     return [Row(*row) for row in rows]
@@ -26,7 +28,7 @@ def watched_by(db: Connection, id: str) -> list[Row]:
 
 def scan(db: Connection, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
     rows = db.execute(
-        f"""select {ROW} from runs where number < ? and id is not null
+        f"""select {ROW} from all_runs where number < ? and id is not null
         and ifnull(machine = ?, not instr(machine, ?)) and status = ifnull(?, status) order by number desc limit ?""",
         [(1 << 63) - 1 if before is None else before, machine, UNLISTED, status, limit],
     )
@@ -34,7 +36,7 @@ def scan(db: Connection, machine: str | None, status: Status | None, before: int
 
 
 def read(db: Connection, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
-    run = "run = (select number from runs where id = ?1)"
+    run = "run = (select number from all_runs where id = ?1)"
     forwards = f"seq >= (select max(seq) from history where {run} and seq <= ?2) order by seq"
     cursor = db.execute(
         f"select seq, count, time, body from history where {run} and "
@@ -54,7 +56,7 @@ def read(db: Connection, id: str, seq: int, limit: int, reverse: bool) -> list[B
 def inbox(db: Connection, id: str, limit: int) -> list[Mail]:
     rows = db.execute(
         """select id, ?1, at, body, sender from inbox
-        where run = (select number from runs where id = ?1) order by at, id limit ?2""",
+        where run = (select number from all_runs where id = ?1) order by at, id limit ?2""",
         [id, limit],
     )
     return [Mail(*row) for row in rows]
@@ -62,7 +64,7 @@ def inbox(db: Connection, id: str, limit: int) -> list[Mail]:
 
 def checkpoint(db: Connection, id: str) -> Checkpoint | None:
     rows = db.execute(
-        "select seq, body from checkpoints where run = (select number from runs where id = ?) order by piece",
+        "select seq, body from checkpoints where run = (select number from all_runs where id = ?) order by piece",
         [id],
     ).fetchall()
     return Checkpoint(rows[0][0], [body for _, body in rows]) if rows else None

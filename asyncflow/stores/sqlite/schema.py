@@ -1,10 +1,11 @@
 """The tables, and opening a file without harming one that is not ours."""
 
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
 
 from asyncflow.errors import StoreError
-from asyncflow.stores.protocol import Row
+from asyncflow.stores.protocol import Outdated, Row
 from asyncflow.stores.sqlite.connection import Connection, check_library, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
@@ -52,15 +53,16 @@ MIGRATIONS = [
     create index watchers_reverse on watchers(watcher)
     """,
     """
-    alter table runs add column refusers text;  -- a JSON array of workers, or null if the run has not been refused
-    alter table runs add column refusal text;
-    alter table runs add column offered integer not null default 0;
-    update runs set refusers = '[]', refusal = reason, offered = 1 where status = 'blocked';
+    alter table runs rename to all_runs;
+    alter table all_runs add column refusers text;  -- a JSON array of workers, or null if the run has not been refused
+    alter table all_runs add column refusal text;
+    alter table all_runs add column offered integer not null default 0;
+    update all_runs set refusers = '[]', refusal = reason, offered = 1 where status = 'blocked';
     drop index runs_blocked;
     drop index runs_claimable;
-    create index runs_claimable on runs(machine, due)
+    create index runs_claimable on all_runs(machine, due)
         where owner is null and due is not null and refusers is null and status in ('running', 'waiting', 'failed');
-    create index runs_refused on runs(machine, offered, due)
+    create index runs_refused on all_runs(machine, offered, due)
         where refusers is not null and owner is null and status in ('running', 'waiting', 'failed', 'blocked');
 
     create table workers(id text primary key, machines text not null) without rowid;
@@ -76,10 +78,23 @@ MIGRATIONS = [
 FORMAT = len(MIGRATIONS)
 
 ROW = ", ".join(Row.__struct_fields__)
-"""The columns of `runs` that make a `Row`."""
+"""The columns of `all_runs` that make a `Row`."""
+
+_FENCE = 'create view runs as select * from "a later release has migrated this store; upgrade asyncflow"'
+"""A client of format 1 checks the format only as it opens. All that it does names `runs`, and fails with this."""
+_WINDOW = f"create view runs as select {ROW} from all_runs"
+"""Where there can be no such client, the name is left to queries from outside."""
 
 BUSY_SECONDS = 0.1
 """How long SQLite itself waits for a lock. Its thread then looks up to see if the store is closing."""
+
+Check = Callable[[sqlite3.Connection], None]
+"""Raises if the store may no longer write."""
+
+
+def begin(db: sqlite3.Connection, check: Check) -> None:
+    db.execute("begin immediate")
+    check(db)
 
 
 def connect(path: Path) -> Connection:
@@ -97,12 +112,17 @@ def _format(db: sqlite3.Connection, path: Path) -> int:
     ).fetchone()
     if application != APPLICATION_ID and (application or version or tables):
         raise StoreError(f"{path} is a SQLite database, but not asyncflow's; give asyncflow a file of its own")
-    if version > FORMAT:
-        raise StoreError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
+    check_format(db, path)
     return int(version)
 
 
-def prepare(db: sqlite3.Connection, path: Path, create: bool) -> None:
+def check_format(db: sqlite3.Connection, path: Path) -> None:
+    [(version,)] = db.execute("pragma user_version").fetchall()
+    if version > FORMAT:
+        raise Outdated(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
+
+
+def prepare(db: sqlite3.Connection, path: Path, create: bool, count_workers: Callable[[], int]) -> None:
     """Check whose file it is before writing a byte, then bring it to the current format."""
     version = _format(db, path)
     if not (version or create):
@@ -117,9 +137,21 @@ def prepare(db: sqlite3.Connection, path: Path, create: bool) -> None:
     db.execute("pragma journal_size_limit = 67108864")
     if version < FORMAT:
         db.execute("begin immediate")
-        for migration in MIGRATIONS[_format(db, path) :]:
-            for statement in migration.split(";"):
-                db.execute(statement)
-        db.execute(f"pragma application_id = {APPLICATION_ID}")
-        db.execute(f"pragma user_version = {FORMAT}")
+        if (version := _format(db, path)) < FORMAT:
+            _migrate(db, path, version, count_workers)
         db.execute("commit")
+
+
+def _migrate(db: sqlite3.Connection, path: Path, version: int, count_workers: Callable[[], int]) -> None:
+    if version and (alive := count_workers()):
+        raise StoreError(
+            f"{path} has format {version}, which this release must migrate to {FORMAT}, but {alive} worker(s) of the "
+            "earlier release are using it; stop them first. Nothing has been changed"
+        )
+    for migration in MIGRATIONS[version:]:
+        for statement in migration.split(";"):
+            db.execute(statement)
+    if version < 2:
+        db.execute(_FENCE if version else _WINDOW)
+    db.execute(f"pragma application_id = {APPLICATION_ID}")
+    db.execute(f"pragma user_version = {FORMAT}")

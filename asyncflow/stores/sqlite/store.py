@@ -1,15 +1,20 @@
 """A store in one SQLite file, shared by any number of processes on one machine."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+import glob
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 from sqlite3 import Connection
+from typing import TypeVar, TypeVarTuple
 
 from asyncflow.errors import StoreError, UsageError
-from asyncflow.stores.protocol import Batch, Checkpoint, Mail, Operation, Poll, Row, Status, Transaction, Work
+from asyncflow.stores.protocol import Batch, Checkpoint, Mail, Operation, Outdated, Poll, Row, Status, Transaction, Work
 from asyncflow.stores.sqlite import claims, offers, reads, schema, writes
 from asyncflow.stores.sqlite.presence import Presence
 from asyncflow.stores.sqlite.thread import ConnectionThread
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class SqliteStore:
@@ -39,15 +44,26 @@ class SqliteStore:
             raise
 
     def _prepare(self, db: Connection, lease: float | None) -> None:
-        schema.prepare(db, self._path, self._create)
+        schema.prepare(db, self._path, self._create, self._count_workers)
         if lease is not None:
             self._presence = Presence(self._path, lease)
+
+    def _count_workers(self) -> int:
+        """A frozen one counts, since it may wake."""
+        onlooker, prefix = Presence(self._path, 1.0), f"{self._path.name}-worker-"
+        try:
+            files = self._path.parent.glob(glob.escape(prefix) + "[0-9a-f]" * 12 + "-*")
+            workers = {file.name.removeprefix(prefix) for file in files} - {onlooker.worker}
+            return sum(worker[13:].isdigit() and not onlooker.is_gone(worker) for worker in workers)
+        finally:
+            onlooker.leave()
 
     async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
         assert self._presence is not None
         self._machines, self._leftovers = machines, leftovers
         if machines:
             await self._writer.run(offers.enrol, self._presence.worker, machines)
+        await self._writer.run(schema.check_format, self._path)  # a migration may have missed it as it opened
 
     async def close(self) -> None:
         if not self._open:
@@ -75,39 +91,54 @@ class SqliteStore:
         if self._presence is not None:
             self._presence.renew()
 
+    def _check(self, db: Connection) -> None:
+        """No release migrates the store while a worker is present, so only a client need look."""
+        if self._presence is None:
+            schema.check_format(db, self._path)
+
+    def _ask(self, job: Callable[[Connection, *Ts], T], *args: *Ts) -> Awaitable[T]:
+        def checked(db: Connection) -> T:
+            self._check(db)
+            return job(db, *args)
+
+        return self._reader.run(checked)
+
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
-        return await self._writer.run(writes.commit, operations, self._worker, now)
+        try:
+            return await self._writer.run(writes.commit, operations, self._worker, now, self._check)
+        except Outdated:
+            return [False] * len(operations)
 
     async def poll(self, poll: Poll) -> Work:
         assert self._presence is not None
         return await self._writer.run(claims.poll, self._presence, self._machines, self._leftovers, poll)
 
     async def seize(self, id: str, until: float) -> Row | None:
-        return await self._writer.run(claims.seize, id, until)
+        return await self._writer.run(claims.seize, id, until, self._check)
 
     async def purge(self, before: float, limit: int) -> bool:
-        return await self._writer.run(writes.purge, before, limit)
+        return await self._writer.run(writes.purge, before, limit, self._check)
 
     async def version(self) -> int:
         return await self._writer.run(reads.version)
 
     async def has_other_taker(self, id: str) -> bool:
-        return await self._reader.run(offers.has_other_taker, id, self._worker)
+        return await self._ask(offers.has_other_taker, id, self._worker)
 
     async def get(self, ids: Collection[str]) -> list[Row]:
-        return await self._reader.run(reads.get, list(ids))
+        return await self._ask(reads.get, list(ids))
 
     async def watched_by(self, id: str) -> list[Row]:
-        return await self._reader.run(reads.watched_by, id)
+        return await self._ask(reads.watched_by, id)
 
     async def scan(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
-        return await self._reader.run(reads.scan, machine, status, before, limit)
+        return await self._ask(reads.scan, machine, status, before, limit)
 
     async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
-        return await self._reader.run(reads.read, id, seq, limit, reverse)
+        return await self._ask(reads.read, id, seq, limit, reverse)
 
     async def inbox(self, id: str, limit: int) -> list[Mail]:
-        return await self._reader.run(reads.inbox, id, limit)
+        return await self._ask(reads.inbox, id, limit)
 
     async def checkpoint(self, id: str) -> Checkpoint | None:
-        return await self._reader.run(reads.checkpoint, id)
+        return await self._ask(reads.checkpoint, id)

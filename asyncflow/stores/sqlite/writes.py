@@ -14,18 +14,19 @@ from typing import Any
 
 from asyncflow.stores.protocol import ENDED, FINAL, Append, Checkpoint, Create, Operation, Send
 from asyncflow.stores.sqlite import offers
+from asyncflow.stores.sqlite.schema import Check, begin
 
 _ROWS = 64
-_NUMBER = "(select number from runs where id = ?)"
+_NUMBER = "(select number from all_runs where id = ?)"
 
 _CREATE = (
-    """insert into runs(id, machine, status, owner, epoch, seq, due, created, updated)
+    """insert into all_runs(id, machine, status, owner, epoch, seq, due, created, updated)
     values {} on conflict do nothing""",
     "(?,?,?,?,?,?,?,?,?)",
 )
 _HISTORY = "insert into history values {}", f"({_NUMBER},?,?,?,?)"
 _FENCED = "from (values {}) v where id = column1 and epoch = column2 and seq = column3"
-_PROGRESS = "update runs set seq = column4, updated = column5, crashes = crashes * (seq = column4)"
+_PROGRESS = "update all_runs set seq = column4, updated = column5, crashes = crashes * (seq = column4)"
 _STATUS = """, status = column6, reason = column7,
     due = (select min(coalesce(min(due), column8), coalesce(column8, min(due))) from inbox where run = number)"""
 # The commonest append leaves the status and `due` as they are, and so touches no index.
@@ -34,19 +35,19 @@ _UPDATE = f"{_PROGRESS} {_STATUS} {_FENCED}", "(?,?,?,?,?,?,?,?)"
 _RELEASE = f"{_PROGRESS} {_STATUS}, owner = null, epoch = epoch + 1 {_FENCED}", "(?,?,?,?,?,?,?,?)"
 _WATCH = (
     """insert or ignore into watchers select run.number, watcher.number
-    from (values {}) v join runs run on run.id = column1 join runs watcher on watcher.id = column2""",
+    from (values {}) v join all_runs run on run.id = column1 join all_runs watcher on watcher.id = column2""",
     "(?,?)",
 )
 _WATCHERS = """select watcher.number, run.id from json_each(?) ended
-    cross join runs run on run.id = ended.value
+    cross join all_runs run on run.id = ended.value
     cross join watchers on watchers.run = run.number
-    cross join runs watcher on watcher.number = watchers.watcher
+    cross join all_runs watcher on watcher.number = watchers.watcher
     where watcher.status not in ('completed', 'cancelled', 'purged')"""
 _ADDRESSEE = """select number, status, exists(select 1 from mail_keys where run = number and key = ?2),
-    exists(select 1 from inbox where run = number and inbox.due = 0 and at > ?3) from runs where id = ?1"""
+    exists(select 1 from inbox where run = number and inbox.due = 0 and at > ?3) from all_runs where id = ?1"""
 _POST = "insert into inbox(run, due, at, sender, body) values {}", "(?,?,?,?,?)"
 _STIR = (
-    "update runs set due = column2 from (values {}) v where number = column1 and ifnull(due > column2, 1)",
+    "update all_runs set due = column2 from (values {}) v where number = column1 and ifnull(due > column2, 1)",
     "(?,?)",
 )
 
@@ -66,12 +67,12 @@ def _many(db: Connection, template: tuple[str, str], rows: Sequence[tuple[Any, .
     return changed
 
 
-def commit(db: Connection, operations: Sequence[Operation], worker: str | None, now: float) -> list[bool]:
-    db.execute("begin immediate")
+def commit(db: Connection, operations: Sequence[Operation], worker: str | None, now: float, check: Check) -> list[bool]:
+    begin(db, check)
     accepted = [True] * len(operations)
     if not _write(db, operations, worker, now):
         db.execute("rollback")
-        db.execute("begin immediate")
+        begin(db, check)
         for n, op in enumerate(operations):
             db.execute("savepoint one")
             if not _write(db, [op], worker, now):
@@ -122,7 +123,7 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
             read += op.read
             uncommon.append(op)
             if op.refuses:
-                refusers.update(db.execute("select id, owner from runs where id = ?", [op.id]).fetchall())
+                refusers.update(db.execute("select id, owner from all_runs where id = ?", [op.id]).fetchall())
         for batch in op.batches:
             history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
     if read:
@@ -141,7 +142,7 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
         if op.freed:
             db.executemany(f"delete from mail_keys where run = {_NUMBER} and key = ?", [(op.id, k) for k in op.freed])
         if op.forgive:
-            db.execute("update runs set refusers = null where id = ? and refusers is not null", [op.id])
+            db.execute("update all_runs set refusers = null where id = ? and refusers is not null", [op.id])
         if op.refuses:
             offers.refuse(db, op.id, refusers.get(op.id))
     return True
@@ -151,7 +152,7 @@ def _save(db: Connection, run: str, checkpoint: Checkpoint) -> None:
     db.execute(f"delete from checkpoints where run = {_NUMBER}", [run])
     pieces = [(run, n, checkpoint.seq, piece) for n, piece in enumerate(checkpoint.pieces)]
     db.executemany(f"insert into checkpoints values({_NUMBER},?,?,?)", pieces)
-    db.execute("update runs set checkpoint = ? where id = ?", [checkpoint.seq, run])
+    db.execute("update all_runs set checkpoint = ? where id = ?", [checkpoint.seq, run])
 
 
 def _advance(db: Connection, rows: list[tuple[Any, ...]]) -> int:
@@ -180,17 +181,17 @@ def _send(db: Connection, op: Send) -> bool:
     return True
 
 
-def purge(db: Connection, before: float, limit: int) -> bool:
+def purge(db: Connection, before: float, limit: int, check: Check) -> bool:
     """A run loses its id at once and its rows a batch at a time, so nobody reads half a history."""
-    doomed = "select number from runs where id is null"
-    old = """select number from runs run where status in ('completed', 'cancelled') and updated <= ?
-        and not exists(select 1 from watchers join runs parent on parent.number = watcher
+    doomed = "select number from all_runs where id is null"
+    old = """select number from all_runs run where status in ('completed', 'cancelled') and updated <= ?
+        and not exists(select 1 from watchers join all_runs parent on parent.number = watcher
             where watchers.run = run.number and parent.status not in ('completed', 'cancelled', 'purged'))"""
     if not db.execute(f"select exists({doomed}) or exists({old})", [before]).fetchone()[0]:
         return False
-    db.execute("begin immediate")
+    begin(db, check)
     if not db.execute(doomed).fetchone():
-        db.execute(f"update runs set id = null, status = 'purged' where number in ({old} limit ?)", [before, limit])
+        db.execute(f"update all_runs set id = null, status = 'purged' where number in ({old} limit ?)", [before, limit])
     for table, key, column in (
         ("history", "rowid", "run"),
         ("checkpoints", "rowid", "run"),
@@ -203,6 +204,6 @@ def purge(db: Connection, before: float, limit: int) -> bool:
         if db.execute(f"delete from {table} where ({key}) in ({some})", [limit]).rowcount == limit:
             break
     else:
-        db.execute("delete from runs where id is null")
+        db.execute("delete from all_runs where id is null")
     db.execute("commit")
     return True

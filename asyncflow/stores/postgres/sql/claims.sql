@@ -34,7 +34,8 @@ begin
         for update skip locked
     loop
         if other.server <> pg_postmaster_start_time() then
-            update workers set expires = clock_timestamp() + lease, server = pg_postmaster_start_time(), suspected = null
+            update workers
+            set expires = clock_timestamp() + lease, server = pg_postmaster_start_time(), suspected = null
             where id = other.id;
         elsif other.suspected is null then
             update workers set suspected = clock_timestamp() where id = other.id;

@@ -56,6 +56,18 @@ create index runs_refused on runs(brief(machine), offered, due)
 create table offers(worker text collate "C", machine text collate "C", run bigint, primary key (worker, machine, run))
     with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 create index offers_reverse on offers(run);
+-- Roles that were granted the tables of the time go on working.
+do $$
+declare
+    granted record;
+begin
+    for granted in
+        select privilege_type, case when grantee = 0 then 'public' else grantee::regrole::text end role
+        from pg_class, aclexplode(relacl) where oid = 'runs'::regclass
+    loop
+        execute format('grant %s on offers to %s', granted.privilege_type, granted.role);
+    end loop;
+end $$;
 
 drop index inbox_due;
 create index inbox_due on inbox(run, due, at);

@@ -65,6 +65,7 @@ declare
 begin
     perform check_format(speaks);
     return query
+        -- Each has the time that it will have once `deliver` has been.
         select m.id, name,
             case when m.due = 0 and m.sender is null
                 then min(m.at) over (partition by m.due, m.sender is null order by m.late desc, m.place desc, m.id desc)
@@ -78,7 +79,9 @@ begin
                 where i.run = wanted and i.due <> 0 order by i.at, i.id limit most)
             union all
             select true, 0, a.id, a.due, a.at, a.body, a.sender
-            from (select *, row_number() over (partition by key order by x.id) nth from arrivals x where x.run = wanted) a
+            from (
+                select *, row_number() over (partition by key order by x.id) nth from arrivals x where x.run = wanted
+            ) a
             where key is null or nth = 1 and not exists(select from mail_keys k where k.run = wanted and k.key = a.key)
         ) m
         order by 3, 1 limit most;
