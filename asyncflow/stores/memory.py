@@ -167,8 +167,8 @@ class MemoryStore:
             if op.owned:
                 self._stay_known()
             row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
-            run = self._runs[op.id] = _Run(row, [op.batch])
-            self._set_due(run, op.due)
+            self._runs[op.id] = _Run(row, [op.batch])
+            self._set_due(row, op.due)
         if op.watcher in self._runs:
             self._runs[op.id].watchers[op.watcher] = None
             self._runs[op.watcher].watching[op.id] = None
@@ -198,7 +198,7 @@ class MemoryStore:
             run.refusers, run.refusal = tuple(each for each in self._memory.offers if each in refusers), op.reason
         if op.release:
             row.owner, row.epoch = None, row.epoch + 1
-        self._set_due(run, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
+        self._set_due(row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
         if refuses:
             self._offer(run)
         if op.status in ENDED:
@@ -232,17 +232,16 @@ class MemoryStore:
     def _post(self, run: _Run, due: float, at: float, body: bytes, sender: str | None) -> None:
         id = next(self._memory.numbers)
         run.inbox[id] = due, Mail(id, run.row.id, at, body, sender)
-        self._set_due(run, _earlier(run.row.due, due))
+        self._set_due(run.row, _earlier(run.row.due, due))
 
-    def _set_due(self, run: _Run, due: float | None) -> None:
-        row = run.row
+    def _set_due(self, row: Row, due: float | None) -> None:
         row.due = due
-        if due is not None and run.takers is None:
+        if due is not None and (run := self._runs[row.id]).takers is None:
             heappush(self._memory.due.setdefault((run.holder, row.machine), []), (due, row.id))
 
     def _free(self, run: _Run, due: float) -> None:
         run.row.owner, run.row.epoch = None, run.row.epoch + 1
-        self._set_due(run, due)
+        self._set_due(run.row, due)
 
     def _takers(self, run: _Run) -> tuple[str, ...]:
         enrolled, refusers = self._memory.offers.items(), run.refusers or ()
@@ -329,7 +328,7 @@ class MemoryStore:
                 claimed.append(self._claim(mine.setdefault(run.row.id, run)))
         mail: list[Mail] = []
         for run in mine.values():
-            self._set_due(run, run.row.due)
+            self._set_due(run.row, run.row.due)
             mail += sorted([each for due, each in run.inbox.values() if due <= poll.now], key=attrgetter("at", "id"))
         holders = (_REFUSED, self._worker) if self._leftovers else (None, _REFUSED, self._worker)
         runs = [self._earliest(holder, machine) for holder in holders for machine in poll.machines]
