@@ -1,7 +1,9 @@
 """Cancelling runs, and child runs."""
 
 import asyncio
+import contextlib
 import functools
+import sqlite3
 
 import pytest
 
@@ -241,3 +243,115 @@ async def test_a_rewind_cancels_the_children_that_it_forgets(start):
         if info.id != run.id:
             await (await runtime.get(info.id)).signal("leaf", 1)
     assert (len(old), await run.result()) == (3, 3)
+
+
+async def ended_by_force(run):
+    await run.cancel(force=True)
+    assert (await run.describe()).status == "cancelled"
+    with pytest.raises(RunCancelled):
+        await run.result()
+
+
+@pytest.mark.parametrize("begun", [False, True])
+async def test_a_forced_cancel_needs_no_worker(start, store, begun):
+    m = saga(log := [], BLOCKERS[0])
+    async with Client(store()) as client:
+        run = await client.start(m)
+        if begun:
+            runtime = await start(m)
+            await run.until_waiting()
+            await runtime.aclose()
+        await ended_by_force(run)
+    assert log == SAGA[: 2 * begun]
+
+
+async def test_a_forced_cancel_ends_a_clean_up_that_hangs_on_another_worker(start, store):
+    m = saga(log := [], BLOCKERS[0], gate := asyncio.Event())
+    await start(m)
+    async with Client(store()) as client:
+        run = await client.start(m)
+        await run.until_waiting()
+        await run.cancel()
+        await eventually(lambda: "at the gate" in log)
+        await ended_by_force(run)
+    gate.set()
+    assert "undone" not in log
+
+
+async def test_a_forced_cancel_ends_a_state_that_ignores_it(start):
+    m, begun, let_go = Machine("m"), asyncio.Event(), asyncio.Event()
+
+    @m.state
+    async def stubborn() -> None:
+        begun.set()
+        while not let_go.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await let_go.wait()
+
+    run = await (await start(m)).start(m)
+    await begun.wait()
+    try:
+        await ended_by_force(run)
+    finally:
+        let_go.set()
+
+
+async def test_a_forced_cancel_does_not_wait_for_children_who_clean_up_when_they_are_served(start):
+    kid, m = saga(log := [], BLOCKERS[0]), Machine("m")
+
+    @m.task(task_list="unserved")
+    async def afar() -> None:
+        log.append("afar")
+
+    @m.state
+    async def main() -> None:
+        await asyncio.gather(child("saga", id="kid"), afar())
+
+    runtime, other = await start(m, task_lists=["default"]), await start(kid)
+    run = await runtime.start(m)
+    await eventually(lambda: log == SAGA[:2])
+    await (await other.get("kid")).until_waiting()
+    await other.aclose()
+    await ended_by_force(run)
+    await reaches(await (await start(m, kid)).get("kid"), "cancelled")
+    assert log == SAGA
+
+
+async def test_a_child_that_is_cancelled_by_force_with_no_worker_fails_its_parent(start):
+    m = Machine("m")
+
+    @m.state
+    async def main() -> None:
+        await child("unserved", id="kid")
+
+    runtime = await start(m)
+    run = await runtime.start(m)
+    await reaches(run, "waiting")
+    await ended_by_force(await runtime.get("kid"))
+    with pytest.raises(RunFailed, match="RunCancelled"):
+        await run.result()
+
+
+@pytest.fixture
+async def damaged(start, tmp_path):
+    """A runtime whose run "x" has a damaged history, and the log of its child "kid"."""
+    kid, m = saga(log := [], BLOCKERS[0]), Machine("m")
+
+    @m.state
+    async def main() -> None:
+        await child(kid, id="kid")
+
+    first = await start(m, kid)
+    await (await first.start(m, id="x")).until_waiting()
+    await first.aclose()
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as db, db:
+        db.execute("update history set body = zeroblob(length(body)) where run = 1 and seq > 1")
+    return await start(m, kid), log
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_forced_cancel_ends_a_run_whose_history_is_damaged(damaged):
+    run = await damaged[0].get("x")
+    await run.cancel(force=True)
+    with pytest.raises(RunCancelled):
+        await run.result()

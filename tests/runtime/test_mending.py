@@ -14,12 +14,14 @@ from asyncflow import (
     TaskFailed,
     UsageError,
     add_state,
+    again,
     current,
     emit,
     fork,
     patched,
     wait,
 )
+from asyncflow.testing import VirtualClock
 from tests.support import eventually, forever, kinds, reaches
 
 
@@ -264,3 +266,60 @@ async def test_patched_is_false_only_where_the_state_had_passed(start, parked, p
         await run.until_waiting()
         await run.signal("go")
     assert await asyncio.gather(*[run.result() for run in runs]) == ["new=False later=True", "new=True later=True"]
+
+
+def billing(log, broken):
+    """A loop of three months, each of which adds a state, and a loop of two rounds downstream of it."""
+    m = Machine("billing", result="report")
+
+    @m.task
+    async def note(what: str) -> None:
+        if what in broken:
+            raise ConnectionError
+        log.append(what)
+
+    @m.state
+    async def bill(month: int) -> int:
+        await note(f"bill {month}")
+        add_state(f"receipt {month}", note, f"receipt {month}")
+        return again(month + 1, after=60) if month < 2 else 0
+
+    @m.state(needs=(bill,))
+    async def report(page: int) -> int:
+        await note(f"page {page}")
+        return again(1) if page == 0 else page
+
+    return m
+
+
+LAST_ROUND = ["bill 2", "page 0", "page 1", "receipt 2"]
+EVERY_ROUND = sorted([*LAST_ROUND, "bill 0", "bill 1", "receipt 0", "receipt 1"])
+
+
+@pytest.mark.parametrize(("from_start", "redone"), [(False, LAST_ROUND), (True, EVERY_ROUND)])
+async def test_rewinding_a_loop_redoes_its_last_round_unless_told_to_start_over(start, from_start, redone):
+    m = billing(log := [], set())
+    run = await (await start(m, clock=VirtualClock())).start(m, 0)
+    await run.result()
+    for _ in range(2):
+        log.clear()
+        await run.rewind("bill", from_start=from_start)
+        assert (await run.result(), sorted(log)) == (1, redone)
+
+
+async def test_rewinding_a_failed_loop_redoes_its_current_round(start):
+    m = billing(log := [], broken := {"bill 1"})
+    run = await failed(await (await start(m, clock=VirtualClock())).start(m, 0))
+    broken.clear()
+    await run.rewind("bill")
+    assert (await run.result(), sorted(log)) == (1, EVERY_ROUND)
+
+
+async def test_rewinding_a_loop_between_rounds_neither_repeats_one_nor_hurries_the_next(start):
+    m, clock = billing(log := [], set()), VirtualClock()
+    run = await (await start(m, clock=clock)).start(m, 0)
+    await clock.advance(30)
+    await run.rewind("bill")
+    await clock.advance(29)
+    assert log == ["bill 0", "receipt 0"]
+    assert (await run.result(), sorted(log)) == (1, EVERY_ROUND)

@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
-from asyncflow import Machine, RunFailed, UsageError, child, current, fork, sleep, wait
+from asyncflow import Machine, RunFailed, UsageError, child, current, fork, sleep, timeout, wait
+from asyncflow.testing import VirtualClock
+from tests.runtime.errands import Errands, in_memory, redeployed, stopped
 from tests.support import eventually, forever, reaches
 
 
@@ -127,3 +129,145 @@ async def test_force_goes_on_after_clean_up_which_neither_binds_nor_repeats(star
         await run.retry(force=True)
     assert await run.result() == "SHIP"
     assert [what for what, _ in log] == ["charge", "note", "ship"]
+
+
+@in_memory
+async def test_a_call_with_other_arguments_is_new_work(start):
+    def release(word):
+        async def body(e):
+            return [await e.do("a"), await e.do(word), await wait("go")]
+
+        return Errands(body)
+
+    old, new = release("b"), release("c")
+    run = await redeployed(start, old, new)
+    assert (await stopped(run)).status == "blocked"
+    await run.retry(rematch=True)
+    assert (await run.result(), new.done) == (["A", "C", None], ["c"])
+    assert len({key for _, key in old.log + new.log}) == 3
+
+
+@in_memory
+async def test_a_rematch_reaches_branches_and_keeps_their_children(start):
+    def release(inserted):
+        e, kid = Errands(lambda e: asyncio.gather(fork(step, ["a", "b"]), wait("go"))), Machine("kid")
+
+        @kid.state
+        async def approve(word: str) -> str:
+            await e.do(word)
+            return await wait("answer")
+
+        @e.machine.task
+        async def step(word: str) -> str:
+            if inserted:
+                await e.other(f"check {word}")
+            return await child(kid, word, id=word)
+
+        return e, kid
+
+    (old, old_kid), (new, new_kid) = release(False), release(True)
+    first = await start(old.machine, old_kid)
+    await (await first.start(old.machine, id="x")).until_waiting()
+    await first.aclose()
+    second = await start(new.machine, new_kid, park_after=0)
+    await (run := await second.get("x")).signal("go")
+    await reaches(run, "blocked")
+    await run.retry(rematch=True)
+    for word in "ab":
+        await (await second.get(word)).signal("answer", word * 2)
+    assert (await run.result(), sorted(new.done)) == ([["aa", "bb"], None], ["check a", "check b"])
+
+
+async def timeout_kept(e, is_new):
+    if is_new:
+        await e.do("new")
+    await e.other("a")
+    try:
+        async with timeout(3600):
+            await wait("never")
+    except TimeoutError:
+        return
+
+
+@pytest.mark.parametrize("body", [timeout_kept])
+@in_memory
+async def test_a_rematched_timer_keeps_its_own_deadline(start, body):
+    old, new, clock = Errands(lambda e: body(e, False)), Errands(lambda e: body(e, True)), VirtualClock()
+    first = await start(old.machine, clock=clock)
+    await first.start(old.machine, id="x")
+    await clock.advance(1800)
+    await first.aclose()
+    run = await (await start(new.machine, clock=clock)).get("x")
+    await run.signal("nudge")
+    await reaches(run, "blocked")
+    await run.retry(rematch=True)
+    await clock.advance(1799)
+    assert (await run.describe()).status == "waiting"
+    await clock.advance(2)
+    assert (await run.describe()).status == "completed"
+
+
+@in_memory
+async def test_calls_are_checked_again_after_a_rematch(start):
+    def release(*tasks):
+        async def body(e):
+            for task in tasks:
+                await getattr(e, task)(task)
+            await wait("end")
+
+        return Errands(body)
+
+    second = release("other", "do")
+    first = await start(old := release("do").machine)
+    await (await first.start(old, id="x")).until_waiting()
+    await first.aclose()
+    runtime = await start(second.machine)
+    await (run := await runtime.get("x")).signal("nudge")
+    await reaches(run, "blocked")
+    await run.retry(rematch=True)
+    await reaches(run, "waiting")
+    await runtime.aclose()
+    third = release("other", "do", "in_thread")
+    await (run := await (await start(third.machine)).get("x")).signal("end")
+    assert ((await stopped(run)).status, second.done, third.done) == ("blocked", ["other"], [])
+
+
+@in_memory
+async def test_a_rematch_frees_a_run_whose_unfinished_task_was_renamed(start):
+    def release(name):
+        e = Errands(lambda e: step())
+
+        @e.machine.task(name=name)
+        async def step() -> str:
+            return await wait("go") or name
+
+        return e
+
+    run = await redeployed(start, release("before"), release("after"))
+    assert "'before'" in (await stopped(run)).reason
+    await run.retry(rematch=True)
+    await run.signal("go")
+    assert await run.result() == "after"
+
+
+@pytest.mark.parametrize("kind", [list])
+@in_memory
+async def test_a_rematch_frees_a_half_read_source_that_changed(start, kind):
+    def release(words):
+        e = Errands(lambda e: fork(step, kind(words), limit=1))
+
+        @e.machine.task
+        async def step(word: str) -> str:
+            if word == "b":
+                await wait("go")
+            return await e.do(word)
+
+        return e
+
+    new = release("xbcd")
+    run = await redeployed(start, release("abcd"), new)
+    assert "rematch=True" in (await stopped(run)).reason
+    await run.retry(rematch=True)
+    await run.signal("go")
+    assert (await stopped(run)).status == "completed"
+    assert await run.result() == list("XBCD")

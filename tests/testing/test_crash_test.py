@@ -257,3 +257,32 @@ async def test_cancelling_it_leaves_nothing_behind():
     test.cancel()
     with pytest.raises(asyncio.CancelledError):
         await test
+
+
+async def test_a_result_that_parking_changes_is_caught():
+    machine, begun = Machine("counting"), []
+
+    @machine.state
+    async def count() -> bool:
+        begun.append(True)
+        await sleep(3600)
+        return len(begun) > 1
+
+    with pytest.raises(AssertionError, match=r"the first, with no crash, .*False\n.*parked at every wait, .*True"):
+        await crash_test(machine, reset=begun.clear, park_after=0)
+
+
+async def test_an_effect_that_only_parking_repeats_is_caught():
+    machine, sent = Machine("mailing"), []
+
+    @machine.state
+    async def mail() -> None:
+        sent.append("letter")
+        await sleep(1)
+
+    def sent_once():
+        assert sent == ["letter"]
+
+    with pytest.raises(AssertionError) as raised:
+        await crash_test(machine, reset=sent.clear, check=sent_once)
+    assert "parked at every wait" in raised.value.__notes__[0]

@@ -1,0 +1,212 @@
+"""A race keeps its winner through whatever asyncio puts between a call and its state, and a timeout keeps its hold."""
+
+import asyncio
+
+import anyio
+import pytest
+
+from asyncflow import Retry, TaskFailed, current, sleep, timeout, wait
+from asyncflow.testing import VirtualClock
+from tests.runtime.errands import Errands, failure, in_memory, redeployed, stopped
+from tests.support import forever
+
+
+async def awaiting(call):
+    await call
+
+
+async def by_gather(call):
+    await asyncio.gather(call)
+
+
+async def by_shield(call):
+    await asyncio.shield(call)
+
+
+async def by_wait_for(call):
+    await asyncio.wait_for(call, 60)
+
+
+async def by_wait(call):
+    await asyncio.wait([asyncio.ensure_future(call)])
+
+
+async def by_task_group(call):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(call)
+
+
+async def by_anyio(call):
+    async with anyio.create_task_group() as group:
+        group.start_soon(awaiting, call)
+
+
+async def by_yielding(call):
+    await call
+    await asyncio.sleep(0)
+
+
+LAYERS = [by_gather, by_shield, by_wait_for, by_wait, by_task_group, by_anyio, by_yielding]
+
+
+async def winners_of(start, contender):
+    """Who wins live and on each rerun, where the other call ends only once the race is decided."""
+    winners, decided = [], asyncio.Event()
+
+    async def body(e):
+        fast, slow = asyncio.ensure_future(contender(e)), asyncio.ensure_future(late())
+        await asyncio.wait([fast, slow], return_when=asyncio.FIRST_COMPLETED)
+        winners.append("slow" if slow.done() else "fast")
+        decided.set()
+        await asyncio.gather(fast, slow)
+        await wait("go")
+
+    e = Errands(body)
+
+    @e.machine.task
+    async def late() -> None:
+        await decided.wait()
+
+    await (await redeployed(start, e, e)).result()
+    assert len(winners) > 1
+    return set(winners)
+
+
+@pytest.mark.parametrize("depth", [1, 30])
+@pytest.mark.parametrize("layer", LAYERS)
+@in_memory
+async def test_a_race_keeps_its_winner_at_any_depth(start, layer, depth):
+    def contender(e):
+        call = e.do("a")
+        for _ in range(depth):
+            call = layer(call)
+        return call
+
+    assert await winners_of(start, contender) == {"fast"}
+
+
+@pytest.mark.parametrize("depth", [0, 10])
+@in_memory
+async def test_a_wide_gather_keeps_its_win(start, depth):
+    def contender(e):
+        calls = [e.do(str(number)) for number in range(100)]
+        for _ in range(depth):
+            calls = [*map(by_gather, calls)]
+        return asyncio.gather(*calls)
+
+    assert await winners_of(start, contender) == {"fast"}
+
+
+@in_memory
+async def test_the_last_of_a_wide_gather_is_not_overtaken_in_its_own_gather(start):
+    orders = []
+
+    async def body(e):
+        order = []
+
+        async def note(number, call):
+            for _ in range(number % 3 * 4):
+                call = by_gather(call)
+            await call
+            order.append(number)
+
+        await asyncio.gather(*[note(number, sleep(number + 1)) for number in range(40)])
+        orders.append(order)
+        await sleep(3600)
+
+    e = Errands(body)
+    await (await start(e.machine, clock=VirtualClock())).run(e.machine)
+    assert orders == [list(range(40))] * 2
+
+
+@in_memory
+async def test_a_rerun_that_is_slow_to_make_the_winning_call_still_sees_it_win(start):
+    pauses = [1.2, 0]
+
+    async def contender(call):
+        await asyncio.sleep(pauses.pop() if pauses else 0)
+        await call
+
+    assert await winners_of(start, lambda e: contender(e.do("a"))) == {"fast"}
+
+
+@pytest.mark.parametrize("with_a_call", [False, True])
+@in_memory
+async def test_a_replayed_timeout_still_bounds_its_block(start, with_a_call):
+    def release(hangs):
+        async def body(e):
+            async with timeout(0.2):
+                if with_a_call:
+                    await e.do("a")
+                if hangs:
+                    await forever()
+            await wait("go")
+
+        return Errands(body)
+
+    assert (await failure(await redeployed(start, release(False), release(True)))).type == "TimeoutError"
+
+
+@in_memory
+async def test_a_replayed_timeout_does_not_expire_for_being_old(start, park_after):
+    async def body(e):
+        async with timeout(60):
+            await e.do("a")
+            await asyncio.sleep(0)
+        await sleep(3600)
+        return await e.do("b")
+
+    e = Errands(body)
+    assert await (await start(e.machine, clock=VirtualClock(), park_after=park_after)).run(e.machine) == "B"
+
+
+async def escaping(e, step):
+    async with timeout(60):
+        await step("a")
+
+
+async def alerted_and_raised(e, step):
+    try:
+        await escaping(e, step)
+    except TaskFailed:
+        await e.alert("down")
+        raise
+
+
+@pytest.mark.parametrize("body", [escaping, alerted_and_raised])
+@in_memory
+async def test_a_call_that_a_retry_reopens_is_bounded_by_its_block(start, body):
+    e, clock = Errands(lambda e: body(e, step)), VirtualClock()
+
+    @e.machine.task
+    async def step(word: str) -> None:
+        await e.do(word)
+        await wait("never")
+
+    e.broken.add("a")
+    run = await (await start(e.machine, clock=clock)).start(e.machine)
+    await failure(run)
+    await clock.advance(3600)
+    e.broken.clear()
+    await run.retry()
+    await run.until_waiting()
+    assert e.done[-1] == "a"
+    await clock.advance(61)
+    assert (await run.describe()).status == "failed"
+    assert (await failure(run)).type == "TimeoutError"
+
+
+@in_memory
+async def test_a_block_that_goes_further_at_the_next_attempt_is_timed_anew(start):
+    async def body(e):
+        async with timeout(60):
+            await e.do("a")
+            if current().attempt > 1:
+                await wait("never")
+        raise ConnectionError
+
+    e, clock = Errands(body, retry=Retry(attempts=2, delay=0)), VirtualClock()
+    run = await (await start(e.machine, clock=clock)).start(e.machine)
+    await clock.advance(61)
+    assert (await stopped(run)).status == "failed"
+    assert (await failure(run)).type == "TimeoutError"

@@ -1,0 +1,174 @@
+"""A child or a task on another list that its caller's failure cancelled goes on at the caller's next attempt."""
+
+import asyncio
+
+import pytest
+
+from asyncflow import Machine, Retry, RunCancelled, again, child, current, fork, sleep, timeout, wait
+from asyncflow.testing import VirtualClock
+from tests.runtime.errands import Errands, failure, in_memory
+
+WAYS = ["call", "child", "child with an id", "task list", "grandchild", "children of branches", "child of a task list"]
+
+
+def paying(way, beside, clean_up=None, **options):
+    """A state that awaits `beside(e, payment)`, and the other machines to host. The payment takes a minute."""
+    e, kid, middle = Errands(lambda e: beside(e, ways[way]), **options), Machine("kid"), Machine("middle")
+
+    async def pay() -> str:
+        await e.do("charge")
+        try:
+            await sleep(60)
+        except asyncio.CancelledError:
+            if clean_up:
+                await getattr(e, clean_up)("undo")
+            raise
+        return await e.do("settle")
+
+    async def delegate(_: int = 0) -> str:
+        return await child(kid)
+
+    async def only(forked):
+        return (await forked)[0]
+
+    local, afar = e.machine.task(pay), e.machine.task(name="far", task_list="far")(pay)
+    branch = e.machine.task(delegate)
+    delegate_afar = e.machine.task(name="delegate_afar", task_list="far")(delegate)
+    kid.state(pay)
+    middle.state(delegate)
+    ways = {
+        "call": local,
+        "child": lambda: child(kid),
+        "child with an id": lambda: child(kid, id="payment"),
+        "task list": afar,
+        "grandchild": lambda: child(middle),
+        "children of branches": lambda: only(fork(branch, [1])),
+        "child of a task list": delegate_afar,
+    }
+    return e, [kid, middle]
+
+
+async def in_a_group(e, payment):
+    async with asyncio.TaskGroup() as group:
+        paid = group.create_task(payment())
+        await sleep(30)
+        if current().attempt == 1:
+            raise ConnectionError
+    return paid.result()
+
+
+async def under_a_timeout(e, payment):
+    async with timeout(30 if current().attempt == 1 else 3600):
+        return await payment()
+
+
+async def beside_a_failing_call(e, payment):
+    paid = asyncio.ensure_future(payment())
+    await sleep(30)
+    return (await asyncio.gather(paid, e.do("reserve")))[0]
+
+
+@pytest.mark.parametrize("beside", [in_a_group, under_a_timeout])
+@pytest.mark.parametrize("way", WAYS)
+async def test_it_goes_on_under_the_same_keys_at_a_retry_policys_next_attempt(way, beside):
+    e, machines = paying(way, beside, retry=Retry(delay=0))
+    assert await e.survives(["charge", "settle"], machines=machines) == "SETTLE"
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("clean_up", "charges"), [("do", 2), ("alert", 1)])
+@in_memory
+async def test_clean_up_makes_it_start_afresh_unless_that_is_harmless(start, way, clean_up, charges):
+    e, machines = paying(way, in_a_group, clean_up, retry=Retry(delay=0))
+    assert await (await start(e.machine, *machines, clock=VirtualClock())).run(e.machine) == "SETTLE"
+    assert e.done == e.effects == [*["charge", "undo", "charge"][: charges + 1], "settle"]
+
+
+@pytest.mark.parametrize("way", ["child with an id", "task list", "grandchild"])
+async def test_it_is_cancelled_until_a_retry_and_then_goes_on_at_another_worker(start, way):
+    (e, machines), clock = paying(way, beside_a_failing_call), VirtualClock()
+    e.broken.add("reserve")
+    first = await start(e.machine, *machines, clock=clock)
+    run = await first.start(e.machine, id="x")
+    for _ in range(2):
+        await failure(run)
+        assert {info.status async for info in first.runs() if info.id != "x"} <= {"cancelled"}
+        await run.retry()
+    await failure(run)
+    await first.aclose()
+    e.broken.clear()
+    await start(e.machine, *machines, clock=clock, task_lists=["far"])
+    run = await (await start(e.machine, *machines, clock=clock, task_lists=["default"], park_after=0)).get("x")
+    await run.retry()
+    assert (await run.result(), e.done) == ("SETTLE", ["charge", "reserve", "settle"])
+
+
+@in_memory
+async def test_a_child_that_someone_else_cancelled_stays_cancelled(start):
+    e, machines = paying("child with an id", lambda e, payment: payment())
+    runtime = await start(e.machine, *machines)
+    run = await runtime.start(e.machine)
+    await run.until_waiting()
+    await (payment := await runtime.get("payment")).cancel()
+    assert (await failure(run)).type == "RunCancelled"
+    await run.retry()
+    assert (await failure(run)).type == "RunCancelled"
+    with pytest.raises(RunCancelled):
+        await payment.result()
+    assert e.done == ["charge"]
+
+
+@in_memory
+async def test_a_resumed_child_keeps_its_finished_states_and_its_signals(start):
+    async def body(e):
+        paid = asyncio.ensure_future(child(kid, id="kid"))
+        await wait("check")
+        e.trip()
+        return await paid
+
+    e, kid = Errands(body), Machine("kid")
+
+    @kid.state
+    async def first() -> str:
+        return await e.do("charge")
+
+    @kid.state(needs=(first,))
+    async def second(_: str) -> list[int]:
+        return [await wait("a"), await wait("b"), await wait("c")]
+
+    @kid.state(needs=(second,))
+    async def third(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    runtime = await start(e.machine, kid)
+    run = await runtime.start(e.machine)
+    await run.until_waiting()
+    payment = await runtime.get("kid")
+    await payment.signal("a", 1)
+    await payment.signal("c", 100)
+    await run.signal("check")
+    await failure(run)
+    await run.retry()
+    await run.until_waiting()
+    await payment.signal("b", 10)
+    assert (await run.result(), await payment.result(), e.done) == (111, 111, ["charge"])
+
+
+@pytest.mark.parametrize("shape", ["loop", "fork"])
+async def test_a_resumed_child_repeats_no_round_and_no_branch(shape):
+    e, kid = Errands(lambda e: under_a_timeout(e, lambda: child(kid, 0)), retry=Retry(delay=0)), Machine("kid")
+
+    @kid.task
+    async def step(number: int) -> None:
+        await e.do(str(number))
+        await sleep(20)
+
+    @kid.state
+    async def work(number: int) -> None:
+        if shape == "fork":
+            await fork(step, iter(range(3)), limit=1)
+        elif number < 3:
+            await e.do(str(number))
+            return again(number + 1, after=20)
+
+    await e.survives("012", machines=[kid])
