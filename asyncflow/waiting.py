@@ -37,15 +37,21 @@ class Slots:
     """
 
     def __init__(self, count: int) -> None:
-        self._served = False
+        self.served = 0
+        """How many have been handed to those who waited."""
         self.free = count
-        """Take one by lowering this, if it is above zero; nobody is waiting then."""
         self._queue: deque[asyncio.Future[None]] = deque()
 
-    def is_stuck(self) -> bool:
-        """Whether some wait, and none has been served since this was last asked."""
-        served, self._served = self._served, False
-        return bool(self._queue) and not served
+    @property
+    def is_contended(self) -> bool:
+        return bool(self._queue)
+
+    def take(self) -> bool:
+        """Take one if it is free. Nobody is waiting then."""
+        if not self.free:
+            return False
+        self.free -= 1
+        return True
 
     async def acquire(self) -> None:
         if self.free:
@@ -70,6 +76,6 @@ class Slots:
         while self._queue:
             if not (turn := self._queue.popleft()).done():
                 turn.set_result(None)
-                self._served = True
+                self.served += 1
                 return
         self.free += 1

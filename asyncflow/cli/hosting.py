@@ -11,7 +11,7 @@ import click
 
 from asyncflow.cli.command import ABSENT, command, existing, json_given, json_options, machine_option
 from asyncflow.cli.output import log_to_stderr, note, say, say_json, stdout_kept_clear
-from asyncflow.cli.targets import Program, hosted, load_all, load_one
+from asyncflow.cli.targets import Program, load_all, load_one
 from asyncflow.cli.watching import watch
 from asyncflow.client.run import Run
 from asyncflow.errors import RunConflict, RunFailed, RunNotFound
@@ -122,9 +122,9 @@ async def worker(
     async with load_all(targets, store, task_lists=task_lists or None, concurrency=concurrency, grace=grace) as runtime:
         log_to_stderr(log_level, as_json)
         if leftovers:
-            runtime._take_only_leftovers()
+            runtime.configure(leftovers=True)
         async with runtime:
-            log.info("serving %s", ", ".join(repr(machine.name) for machine in hosted(runtime)))
+            log.info("serving %s", ", ".join(repr(machine.name) for machine in runtime.machines))
             try:
                 await runtime.serve()
             except asyncio.CancelledError:

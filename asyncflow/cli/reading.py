@@ -105,7 +105,7 @@ async def history(id: str, follow: bool, after: int | None, reverse: bool, store
                 say_json({name: getattr(event, name) for name in ("seq", "time", "kind", "state", "value")})
             else:
                 value = "" if (value := event.value) == {} and event.kind != "done" else preview(value, 160)
-                line = f"{event.seq:>5}  {local(event.origin.time)}  {event.kind:<11} {event.state or '-'}  {value}"
+                line = f"{event.seq:>5}  {local(event.batch.time)}  {event.kind:<11} {event.state or '-'}  {value}"
                 say(one_line(line.rstrip()))
 
 

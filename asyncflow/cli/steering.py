@@ -49,7 +49,7 @@ async def start(
             client, name = Client(store or DEFAULT_STORE), target
         else:
             program = await stack.enter_async_context(load_one(target, machine, store, executing=False))
-            client, name = program.client(), program.plan.name
+            client, name = program.runtime.client(), program.plan.name
         stack.push_async_callback(client.aclose)
         run: Run[Any] = await client.start(name, input, id, delay)
     _confirm(run.id, "start", run.id, as_json)

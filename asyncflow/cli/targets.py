@@ -16,12 +16,10 @@ import attrs
 import click
 
 from asyncflow.cli.needs import machines_in, with_needed
-from asyncflow.client.client import DEFAULT_STORE, Client
+from asyncflow.client.client import DEFAULT_STORE
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Plan
 from asyncflow.runtime.runtime import Runtime
-from asyncflow.stores import from_url
-from asyncflow.stores.protocol import UNLISTED
 
 Machines = list[Machine[Any, Any]]
 
@@ -34,17 +32,7 @@ class Program:
     plan: Plan
 
     def check_input(self, input: object) -> None:
-        self.runtime._catalogue.prepare(self.plan.name, input)
-
-    def client(self) -> Client:
-        """One that has the runtime's store and knows its machines' types, but executes nothing."""
-        client = Client(self.runtime._store, clock=self.runtime._clock, telemetry=self.runtime._telemetry)
-        client._catalogue = self.runtime._catalogue
-        return client
-
-
-def hosted(runtime: Runtime) -> Machines:
-    return [machine for name, machine in runtime._catalogue.hosted.items() if UNLISTED not in name]
+        self.runtime.catalogue.prepare(self.plan.name, input)
 
 
 def _names(machines: Machines) -> str:
@@ -119,9 +107,9 @@ async def _runtime(found: Runtime | Machines, store: str | None, **options: Any)
     if not isinstance(found, Runtime):
         found = Runtime(*with_needed(found), store=store or DEFAULT_STORE, **options)
     elif store is not None:
-        found._store = from_url(store)
+        found.configure(store=store)
     async with contextlib.AsyncExitStack() as stack:
-        for pool in found._settings.pools.values():
+        for pool in found.pools.values():
             stack.push_async_callback(pool.aclose)
         yield found
 
@@ -143,7 +131,7 @@ async def load_all(targets: Sequence[str], store: str | None, **options: Any) ->
 async def load_one(target: str, name: str | None, store: str | None, *, executing: bool) -> AsyncIterator[Program]:
     """For the target's machine of that name, or else its only one."""
     found = await _resolve(target, store)
-    machines = [each for each in (hosted(found) if isinstance(found, Runtime) else found) if each.states]
+    machines = [each for each in (found.machines if isinstance(found, Runtime) else found) if each.states]
     fitting = [machine for machine in machines if name in (None, machine.name)]
     if len(fitting) != 1:
         lack = "several machines" if fitting else f"no machine {name!r}" if name else "no states"
@@ -151,4 +139,4 @@ async def load_one(target: str, name: str | None, store: str | None, *, executin
         raise click.UsageError(f"{target!r} has {lack}{choices}")
     task_lists = None if executing else ()  # one that serves no list asks for no pools
     async with _runtime(found if isinstance(found, Runtime) else fitting, store, task_lists=task_lists) as runtime:
-        yield Program(runtime, runtime._catalogue.plan(fitting[0]))
+        yield Program(runtime, runtime.catalogue.plan(fitting[0]))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import sys
-import time
 from collections.abc import Callable, Iterator
 
 from asyncflow.cli.output import note
@@ -12,8 +11,6 @@ from asyncflow.inspection.inspector import Inspector
 from asyncflow.inspection.text import one_line
 
 _PAUSE = 0.2
-_SETTLING = 1.5
-"""A runtime that has just opened tries blocked runs again, so they get this long to move."""
 
 
 @contextlib.contextmanager
@@ -40,7 +37,7 @@ def _bars() -> Iterator[Callable[[list[Step]], None]]:
 
 async def watch(inspector: Inspector, id: str, bars: bool) -> str:
     """Draw the run's forks and say why it waits. This returns only if the run is blocked, with the reason."""
-    said, began = None, time.monotonic()
+    said = None
     with _bars() if bars else contextlib.nullcontext() as draw:
         while True:
             await asyncio.sleep(_PAUSE)
@@ -49,7 +46,7 @@ async def watch(inspector: Inspector, id: str, bars: bool) -> str:
             if (await inspector.row(id)).status not in ("waiting", "blocked"):
                 continue
             report = await inspector.report(id)
-            if report.status == "blocked" and time.monotonic() - began > _SETTLING:
+            if report.status == "blocked":
                 return report.reason or ""
             # The reason holds times and counts, which change too often to be worth a line each.
             waits = (

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from asyncflow.client.connection import Connection
-from asyncflow.client.mending import append_seized, seize
+from asyncflow.client.repairs import append_seized, seize
 from asyncflow.core import records as r
 from asyncflow.core.fold import apply
 from asyncflow.core.state import CHILD, Node, RunState

@@ -82,8 +82,8 @@ class Catalogue:
             if known is not None and input is None:
                 return machine, known.encode_input(None), known
             data = self.codec.loose(input)
-            if known is not None and (objection := known.objection(INPUT, data)):
-                raise EncodingError(objection)
+            if known is not None and (unfit := known.why_unfit(INPUT, data)):
+                raise EncodingError(unfit)
         except EncodingError as error:
             raise EncodingError(f"cannot start {machine!r} with this input: {error}") from None
         return machine, data, known

@@ -21,12 +21,12 @@ from asyncflow.errors import UsageError
 from asyncflow.machine.machine import Machine
 from asyncflow.stores import from_url
 from asyncflow.stores.protocol import Status, Store
+from asyncflow.tuning import DEFAULT, Tuning
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
 DEFAULT_STORE = "sqlite:///asyncflow.db"
-CLOSING_SECONDS = 2.0
 _PAGE = 500
 
 
@@ -43,12 +43,14 @@ class Client:
         converter: cattrs.Converter | None = None,
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
+        tuning: Tuning = DEFAULT,
     ) -> None:
         if not isinstance(store, str) and not hasattr(store, "commit"):
             raise TypeError(f"store must be a URL such as {DEFAULT_STORE!r}, not {store!r}")
         self._store = from_url(store) if isinstance(store, str) else store
-        self._catalogue = Catalogue(Codec(converter))
-        self._clock, self._telemetry = clock or Clock(), telemetry
+        self.catalogue = Catalogue(Codec(converter))
+        """For tools: the machines that it has met."""
+        self._clock, self._telemetry, self._tuning = clock or Clock(), telemetry, tuning
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._closed = False
@@ -70,7 +72,7 @@ class Client:
             self._check_loop(self._connection.loop)
         connection, self._connection, self._closed = self._connection, None, True
         if connection is not None:
-            await connection.close(CLOSING_SECONDS)
+            await connection.close(self._tuning.closing_seconds)
 
     async def _connect(self) -> Connection:
         if self._closed:
@@ -85,17 +87,20 @@ class Client:
         try:
             async with self._connecting:
                 if self._connection is None:
-                    connection = Connection(self._store, self._catalogue.codec, self._clock, self._telemetry)
+                    connection = Connection(
+                        self._store, self.catalogue.codec, self._clock, self._telemetry, self._tuning
+                    )
                     await connection.open()
                     self._connection = connection
                 return self._connection
         finally:
             self._opening -= 1
 
-    async def _reach(self) -> Connection:
-        """A client's connection or a runtime's, for a caller on its loop."""
+    async def connection(self) -> Connection:
+        """For tools: a client's connection or a runtime's, for a caller on its loop."""
         connection = await self._connect()
-        self._check_loop(connection.loop)
+        if connection.loop is not asyncio.get_running_loop():
+            self._check_loop(connection.loop)
         return connection
 
     def _check_loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
@@ -118,14 +123,14 @@ class Client:
 
         With the application's own PostgreSQL `connection`, the run is stored when its transaction commits.
         """
-        name, data, plan = self._catalogue.prepare(machine, input)
+        name, data, plan = self.catalogue.prepare(machine, input)
         nonce = fresh_id()
         id = nonce if id is None else check_name(id, "a run's id")
         at = None if delay is None else moment(delay, self._clock.time(), "delay")
-        ours = await self._reach()
+        ours = await self.connection()
         within = None if connection is None else ours.store.within(connection)
         await ours.start(id, Started(name, data, plan is not None, nonce, at), plan, within)
-        return Run(self._reach, id, plan, ours.codec)
+        return Run(self.connection, id, plan, ours.codec)
 
     async def run(self, machine: Machine[In, Out] | str, input: In | None = None, id: str | None = None) -> Out:
         """Start a run and wait for its result."""
@@ -133,12 +138,12 @@ class Client:
 
     async def get(self, id: str, machine: Machine[Any, Out] | None = None) -> Run[Out]:
         """The run with that id. `machine` gives its result a type, where this client has not met it yet."""
-        connection = await self._reach()
+        connection = await self.connection()
         row = await connection.row(check_name(id, "a run's id"))
         if machine is not None and machine.name != row.machine:
             raise UsageError(f"run {id!r} belongs to machine {row.machine!r}, not {machine.name!r}")
-        plan = self._catalogue.plan(machine) if machine else self._catalogue.by_name.get(row.machine)
-        return Run(self._reach, id, plan, connection.codec)
+        plan = self.catalogue.plan(machine) if machine else self.catalogue.by_name.get(row.machine)
+        return Run(self.connection, id, plan, connection.codec)
 
     async def runs(
         self, machine: Machine[Any, Any] | str | None = None, status: Status | None = None
@@ -149,7 +154,7 @@ class Client:
         name = machine.name if isinstance(machine, Machine) else machine and check_name(machine, "a machine's name")
         before = None
         while True:
-            rows = await (await self._reach()).store.scan(name, status, before, _PAGE)
+            rows = await (await self.connection()).store.scan(name, status, before, _PAGE)
             for row in rows:
                 yield RunInfo.of(row)
             if len(rows) < _PAGE:

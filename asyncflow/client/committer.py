@@ -18,18 +18,17 @@ from asyncflow.clock import Clock
 from asyncflow.errors import StoreError
 from asyncflow.logs import log
 from asyncflow.stores.protocol import Append, Operation, Store
+from asyncflow.tuning import Tuning
 from asyncflow.waiting import Slots, lazy_task
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-COMMIT_BYTES = 4 << 20
 COMMIT_OPERATIONS = 2048
-QUEUE_BYTES = 16 << 20
 _STAGGER = 32
 
 
-class Source(Protocol):
+class Journal(Protocol):
     """A run that gathers its own records, and hands them over when a commit begins."""
 
     def seal(self, budget: int, now: float) -> tuple[Append, int]:
@@ -45,7 +44,7 @@ async def back_off(error: Exception, tries: int) -> None:
     await asyncio.sleep(pause)
 
 
-async def patiently(call: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+async def until_answered(call: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
     """Call the store until it answers. For work on behalf of task code, which must never see its errors."""
     for tries in itertools.count():
         try:
@@ -65,32 +64,32 @@ def _fail(requests: Iterable[_Request]) -> None:
 
 
 class Committer:
-    def __init__(self, store: Store, clock: Clock) -> None:
-        self._store, self._clock = store, clock
+    def __init__(
+        self, store: Store, clock: Clock, tuning: Tuning, after_error: Callable[[], None], stays: bool
+    ) -> None:
+        """With `stays`, the writer's task is kept between commits, for an owner that is sure to call `close`."""
+        self._store, self._clock, self.tuning, self._after_error, self._stays = store, clock, tuning, after_error, stays
         self._loop = asyncio.get_running_loop()
-        self._sources: dict[Source, None] = {}
+        self._journals: dict[Journal, None] = {}
         self._requests: deque[_Request] = deque()
         self._sent: list[_Request] = []
         self._task: asyncio.Task[None] | None = None
         self._rest: asyncio.Future[None] | None = None
-        self.stays = False
-        """Keep the writer's task between commits, for an owner that is sure to call `close`."""
         self.busy = False
         self._has_room = asyncio.Event()
         self._closed = False
         self.queued = 0
-        """Bytes not yet committed. Sources add their own."""
+        """Bytes not yet committed."""
         self.commits = 0
         self.lock = Slots(1)
         """Held during a commit and its acknowledgements, and by whoever must see neither half done."""
-        self.after_error: Callable[[], None] = lambda: None
 
     @property
     def requests(self) -> int:
         return len(self._requests) + len(self._sent)
 
     async def room(self) -> None:
-        while self.queued > QUEUE_BYTES and not self._closed:
+        while self.queued > self.tuning.queue_bytes and not self._closed:
             self._has_room.clear()
             await self._has_room.wait()
 
@@ -106,24 +105,30 @@ class Committer:
         target = self.commits + 2
         await self.until(lambda: self.commits >= target)
 
-    def forget(self, source: Source, unsealed: int) -> None:
-        self._sources.pop(source, None)
+    def forget(self, journal: Journal, unsealed: int) -> None:
+        self._journals.pop(journal, None)
         if unsealed:
             self._free(unsealed)
 
     def _free(self, size: int) -> None:
-        if self.queued > QUEUE_BYTES:
+        if self.queued > self.tuning.queue_bytes:
             self._has_room.set()
         self.queued -= size
 
-    def mark(self, source: Source) -> None:
-        self._sources[source] = None
+    def count(self, size: int) -> None:
+        """A journal has grown."""
+        self.queued += size
+
+    def mark(self, journal: Journal, grown: int) -> None:
+        """Put the journal in the next commit."""
+        self.queued += grown
+        self._journals[journal] = None
         if not self.busy:
             self._begin()
 
     async def submit(self, operation: Operation, size: int, then: Callable[[], None] | None = None) -> bool:
         """Whether the store accepted it. If so `then` is called, even if this caller has been cancelled."""
-        if self.queued > QUEUE_BYTES:
+        if self.queued > self.tuning.queue_bytes:
             await self.room()
         return await self.enqueue(operation, size, then)
 
@@ -147,26 +152,24 @@ class Committer:
             self._rest.set_result(None)
 
     async def _work(self) -> None:
-        sources, requests, lock = self._sources, self._requests, self.lock
+        journals, requests, lock = self._journals, self._requests, self.lock
         overlaps, staggered = self._store.overlaps, False
         try:
             while True:
-                pending, most = len(sources) + len(requests), COMMIT_OPERATIONS
+                pending, most = len(journals) + len(requests), COMMIT_OPERATIONS
                 # Many runs in step would leave the loop and the store idle by turns. In two halves, they overlap.
                 if overlaps and pending >= _STAGGER and not staggered:
                     most = min(most, pending // 2)
-                if lock.free:
-                    lock.free -= 1
-                else:
+                if not lock.take():
                     await lock.acquire()
                 try:
                     await self._commit(most)
                 finally:
                     lock.release()
-                if sources or requests:
+                if journals or requests:
                     if not (staggered := overlaps):
                         await asyncio.sleep(0)  # those just told may have more within a turn, and it can ride together
-                elif self.stays:
+                elif self._stays:
                     self.busy = staggered = False
                     self._rest = self._loop.create_future()
                     await self._rest
@@ -177,23 +180,23 @@ class Committer:
                 self.busy = False
 
     async def _commit(self, most: int) -> None:
-        now, size = self._clock.time(), 0
+        now, size, budget = self._clock.time(), 0, self.tuning.commit_bytes
         operations: list[Any] = []
         sent = self._sent = []
         # Half the room is kept for runs in progress, so that a flood of starts cannot starve them.
-        while self._requests and size < COMMIT_BYTES // 2 and len(sent) < min(most, COMMIT_OPERATIONS // 2):
+        while self._requests and size < budget // 2 and len(sent) < min(most, COMMIT_OPERATIONS // 2):
             request = self._requests.popleft()
             size += request[1]
             if not request[2].cancelled():
                 sent.append(request)
                 operations.append(request[0])
-        sources: list[Source] = []
-        for source in list(self._sources):
-            if len(operations) >= most or (sources and size >= COMMIT_BYTES):
+        journals: list[Journal] = []
+        for journal in list(self._journals):
+            if len(operations) >= most or (journals and size >= budget):
                 break
-            del self._sources[source]
-            append, taken = source.seal(COMMIT_BYTES - size, now)
-            sources.append(source)
+            del self._journals[journal]
+            append, taken = journal.seal(budget - size, now)
+            journals.append(journal)
             operations.append(append)
             size += taken
         try:
@@ -201,15 +204,15 @@ class Committer:
                 accepted = await self._store.commit(operations, now) if operations else []
             except Exception as error:
                 await back_off(error, 0)
-                accepted = await patiently(self._store.commit, operations, now)
-                self.after_error()
+                accepted = await until_answered(self._store.commit, operations, now)
+                self._after_error()
         except asyncio.CancelledError:
             self._free(size)
             _fail(sent)
-            for source, append in zip(sources, operations[len(sent) :], strict=True):
-                source.committed(append, False)
+            for journal, append in zip(journals, operations[len(sent) :], strict=True):
+                journal.committed(append, False)
             sent.clear()
-            self.after_error()
+            self._after_error()
             raise
         self.commits += 1
         self._free(size)
@@ -220,15 +223,15 @@ class Committer:
             if not future.done():
                 future.set_result(accepted[place])
             place += 1
-        for source in sources:
-            source.committed(operations[place], accepted[place])
+        for journal in journals:
+            journal.committed(operations[place], accepted[place])
             place += 1
         sent.clear()
 
     async def close(self, patience: float) -> None:
         """Commit what is pending, giving up after `patience` seconds."""
-        self.stays = False
-        if (self._sources or self._requests) and self._task is not None and self._task.done():
+        self._stays = False
+        if (self._journals or self._requests) and self._task is not None and self._task.done():
             self._begin()  # the writer was cancelled with work to do
         try:
             if self._task is not None and self.busy:

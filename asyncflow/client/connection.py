@@ -1,4 +1,4 @@
-"""An open store, and what can be done to runs through it. A runtime's host builds on this."""
+"""An open store, and what can be done to runs through it. A runtime's worker builds on this."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from asyncflow.client.committer import Committer
+from asyncflow.client.committer import Committer, until_answered
 from asyncflow.client.telemetry import Telemetry
 from asyncflow.client.watch import Watch
 from asyncflow.clock import Clock
@@ -19,6 +19,7 @@ from asyncflow.history.reader import Reader
 from asyncflow.history.restore import catch_up, from_checkpoint
 from asyncflow.machine.plan import Plan
 from asyncflow.stores.protocol import ENDED, Batch, Create, Row, Send, Store, Transaction
+from asyncflow.tuning import Tuning
 
 Claim = tuple[Plan, Callable[[Create, list[r.Record]], None]]
 
@@ -31,10 +32,12 @@ def fresh_id() -> str:
 
 
 class Connection:
-    def __init__(self, store: Store, codec: Codec, clock: Clock, telemetry: Telemetry | None) -> None:
+    is_worker = False
+
+    def __init__(self, store: Store, codec: Codec, clock: Clock, telemetry: Telemetry | None, tuning: Tuning) -> None:
         self.telemetry, self.loop = telemetry, asyncio.get_running_loop()
-        self.store, self.codec, self.clock = store, codec, clock
-        self.committer = Committer(store, clock)
+        self.store, self.codec, self.clock, self.tuning = store, codec, clock, tuning
+        self.committer = Committer(store, clock, tuning, self.resync, self.is_worker)
         self.watch = Watch(store, self.holds)
 
     async def open(self, lease: float | None = None) -> None:
@@ -42,7 +45,7 @@ class Connection:
 
     def _hinted(self) -> None:
         self.watch.hint()
-        self.stirred()
+        self.poll_soon()
 
     async def close(self, patience: float) -> None:
         try:
@@ -51,7 +54,7 @@ class Connection:
         finally:
             await self.store.close()
 
-    # A host fills these in.
+    # A worker fills these in.
 
     def hosted(self, machine: str) -> Plan | None:
         return None
@@ -64,8 +67,11 @@ class Connection:
         """Whether the run is here and unfinished, so that its end will be told to `watch`."""
         return False
 
-    def stirred(self) -> None:
+    def poll_soon(self) -> None:
         """Something may have become due."""
+
+    def resync(self) -> None:
+        """A commit failed, so what the store thinks that this connection owns is in doubt."""
 
     def seized(self, id: str) -> None:
         """The run has been taken from its owner."""
@@ -75,6 +81,10 @@ class Connection:
 
     def reader(self, id: str) -> Reader:
         return Reader(self.store.read, id)
+
+    def patient_reader(self, id: str) -> Reader:
+        """One that sits out the store's errors."""
+        return Reader(lambda *args: until_answered(self.store.read, *args), id)
 
     async def row(self, id: str, within: Transaction | None = None) -> Row:
         rows = await (within or self.store).get([id])
@@ -141,12 +151,23 @@ class Connection:
     ) -> bool:
         """False if the run is unknown or over."""
         body = r.encode(record)
-        key = fresh_id() if key is None else f"={key}"
+        key = fresh_id() if key is None else self.mail_key(key)
         unblock = isinstance(record, r.Cancelled)
         send = Send(id, key, body, self.clock.time() if at is None else at, at is not None, unblock)
         return await self._submit(send, len(body), within)
 
+    @staticmethod
+    def mail_key(key: str) -> str:
+        """A sender's key as the store has it, apart from those that are made up here."""
+        return f"={key}"
+
+    def post(self, id: str, record: r.Reported) -> None:
+        """Send without waiting to hear whether it arrived."""
+        body = r.encode(record)
+        sent = self.committer.enqueue(Send(id, fresh_id(), body, self.clock.time()), len(body), self.poll_soon)
+        sent.add_done_callback(asyncio.Future.exception)
+
     async def _submit(self, operation: Create | Send, size: int, within: Transaction | None) -> bool:
         if within is None:
-            return await self.committer.submit(operation, size, self.stirred)
+            return await self.committer.submit(operation, size, self.poll_soon)
         return (await within.commit([operation], self.clock.time()))[0]

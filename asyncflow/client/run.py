@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 from asyncflow.client.cancelling import end_by_force
 from asyncflow.client.connection import Connection
 from asyncflow.client.description import MOST_STATES, Description, describe, status_now
-from asyncflow.client.mending import mend
+from asyncflow.client.repairs import repair
 from asyncflow.clock import Duration, moment
 from asyncflow.codec import Codec
 from asyncflow.core import records as r
@@ -70,8 +70,8 @@ class Run(Generic[Out]):
     def _encode(self, event: Event[Any], value: object) -> bytes:
         try:
             data = self._codec.encode(event.type, value)
-            if self._plan and (objection := self._plan.objection(event.name, data)):
-                raise EncodingError(objection)
+            if self._plan and (unfit := self._plan.why_unfit(event.name, data)):
+                raise EncodingError(unfit)
         except EncodingError as error:
             raise EncodingError(f"event {event.name!r} of run {self.id!r}: {error}") from None
         return data
@@ -123,11 +123,11 @@ class Run(Generic[Out]):
         `ReplayMismatch`, by matching the recorded calls by task and arguments in any order.
         """
         corrected = {as_event(name).name: self._encode(as_event(name), value) for name, value in (events or {}).items()}
-        await mend(await self._connect(), self.id, r.Retried(corrected, bool(force), bool(rematch)), self._plan)
+        await repair(await self._connect(), self.id, r.Retried(corrected, bool(force), bool(rematch)), self._plan)
 
     async def rewind(self, state: Need, *, from_start: bool = False) -> None:
         """Run a top-level state again, and everything downstream of it. Of a loop, only the latest round is redone."""
-        await mend(await self._connect(), self.id, r.Rewound(as_event(state).name, not from_start), self._plan)
+        await repair(await self._connect(), self.id, r.Rewound(as_event(state).name, not from_start), self._plan)
 
     async def _row(self) -> Row:
         connection = await self._connect()
@@ -139,7 +139,7 @@ class Run(Generic[Out]):
         connection = await self._connect()
         row = await self._row()
         unread = await connection.store.inbox(self.id, MOST_STATES)
-        hosted = connection.hosted(row.machine)
+        hosted = await connection.sole_plan(row)
         try:
             state = await connection.state(row)
         except DamagedHistory:

@@ -6,10 +6,10 @@ import contextvars
 import time
 from collections.abc import Callable
 
-from asyncflow.client.committer import patiently
+from asyncflow.client.committer import until_answered
 from asyncflow.core.records import Closed
 from asyncflow.errors import UsageError
-from asyncflow.stores.protocol import ENDED, Store
+from asyncflow.stores.protocol import ENDED, Outdated, Row, Store
 from asyncflow.waiting import lazy_task
 
 Ending = asyncio.Future[Closed | None]
@@ -63,7 +63,7 @@ class Watch:
                     async with asyncio.timeout(pause):
                         await self._hinted.wait()
                 self._hinted.clear()
-                version = await patiently(self._store.version)
+                version = await until_answered(self._store.version)
                 began = time.monotonic()
                 # A run that is held here is looked up now and then, in case it has been taken and ended elsewhere.
                 thorough = (self._has_newcomers or version != seen_by_all) and began > next_thorough
@@ -74,13 +74,19 @@ class Watch:
                 if not ids:
                     pause = min(pause * 1.1, 0.2)
                     continue
-                going = {row.id for row in await patiently(self._store.get, ids) if row.status not in ENDED}
+                going = {row.id for row in await until_answered(self._rows, ids) if row.status not in ENDED}
                 for id in ids:
                     if id not in going:
                         self.tell(id, None)
                 pause, rest = _INTERVAL, 4 * (time.monotonic() - began)
         finally:
             self._task = None
+
+    async def _rows(self, ids: list[str]) -> list[Row]:
+        try:
+            return await self._store.get(ids)
+        except Outdated:
+            return []  # each caller then looks for itself, and is told
 
     async def close(self) -> None:
         waiters, self._waiters = self._waiters, {}

@@ -17,7 +17,6 @@ from asyncflow.errors import StoreError
 LAYOUT = 2
 """Raise this with any change to `RunState` or `Node` other than a new last field with a default."""
 
-PIECE = 2000
 _TABLES = ("nodes", "first", "unconsumed")
 _DERIVED = ("pending", "active", "failed", "dependents", "waiters", "outputs", "agenda")
 _SCALARS = [name for name in RunState.__struct_fields__ if name not in _TABLES + _DERIVED]
@@ -25,13 +24,13 @@ _SCALARS = [name for name in RunState.__struct_fields__ if name not in _TABLES +
 _decode = msgspec.msgpack.Decoder(tuple[int, int, RunState]).decode
 
 
-def pieces(state: RunState) -> Iterator[bytes]:
-    """The state in pieces of bounded count, each quick to make. The state must not change meanwhile."""
+def pieces(state: RunState, size: int) -> Iterator[bytes]:
+    """The state in pieces of `size` nodes and events, each quick to make. The state must not change meanwhile."""
     tables: dict[str, Iterator[Any]] = {name: iter(getattr(state, name).items()) for name in _TABLES}
-    total = max(len(getattr(state, name)) for name in _TABLES) // PIECE + 1
+    total = max(len(getattr(state, name)) for name in _TABLES) // size + 1
     part = {name: getattr(state, name) for name in _SCALARS}
     for _ in range(total):
-        part |= {name: dict(islice(rows, PIECE)) for name, rows in tables.items()}
+        part |= {name: dict(islice(rows, size)) for name, rows in tables.items()}
         yield with_checksum(encode((LAYOUT, total, part)))
         part = {}
 

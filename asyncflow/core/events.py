@@ -15,7 +15,7 @@ def raise_event(state: RunState, name: str, occurrence: Occurrence) -> None:
     if occurrence.value is not None and name != INPUT:
         state.unconsumed.setdefault(name, []).append(occurrence)
         if name in state.waiters:
-            state.agenda.stirred[name] = None
+            state.agenda.matchable[name] = None
     if name in state.first or not _may_be_first(state, name, occurrence):
         return
     state.first[name] = occurrence
@@ -88,7 +88,7 @@ def _fire_if_ready(state: RunState, node: Node) -> None:
 def listen(state: RunState, wait: Node) -> None:
     for name in wait.needs:
         state.waiters.setdefault(name, {})[wait.path] = None
-        state.agenda.stirred[name] = None
+        state.agenda.matchable[name] = None
 
 
 def stop_listening(state: RunState, wait: Node) -> None:
@@ -108,37 +108,37 @@ def _oldest(state: RunState, wait: Node, name: str) -> int | None:
 
 def consume(state: RunState, wait: Node, name: str) -> None:
     queue = state.unconsumed[name]
-    wait.got = name, queue.pop(_oldest(state, wait, name) or 0)
+    wait.received = name, queue.pop(_oldest(state, wait, name) or 0)
     if not queue:
         del state.unconsumed[name]
-    if wait.got[1].source:
+    if wait.received[1].source:
         root = state.nodes[root_of(wait.path)]
-        root.took = root.took or []
-        root.took.append(wait.got)
+        root.consumed = root.consumed or []
+        root.consumed.append(wait.received)
 
 
 def forget_taken(state: RunState, wait: Node) -> None:
     root = state.nodes[root_of(wait.path)]
-    if root.took and wait.got in root.took:
-        root.took.remove(wait.got)
-    wait.got = None
+    if root.consumed and wait.received in root.consumed:
+        root.consumed.remove(wait.received)
+    wait.received = None
 
 
 def give_back(state: RunState, name: str, occurrence: Occurrence) -> None:
     insort(state.unconsumed.setdefault(name, []), occurrence, key=_seq)
-    state.agenda.stirred[name] = None
+    state.agenda.matchable[name] = None
 
 
 def matches(state: RunState) -> Iterator[Woke]:
     """The waits that can end, longest waiter first. Apply each record before taking the next."""
-    while state.agenda.stirred:
-        names, state.agenda.stirred = state.agenda.stirred, {}
+    while state.agenda.matchable:
+        names, state.agenda.matchable = state.agenda.matchable, {}
         waits = {}
         for name in names:
             for path in state.waiters.get(name, ()) if name in state.unconsumed else ():
                 if _oldest(state, wait := state.nodes[path], name) is not None:
                     waits[wait.added] = wait
-                    state.agenda.stirred[name] = None
+                    state.agenda.matchable[name] = None
                     break
         for _, wait in sorted(waits.items()):
             choices = [

@@ -248,7 +248,7 @@ def _looped(state: RunState, record: r.Looped) -> None:
     node = state.nodes[record.path]
     _grow(state, node, record.growth)
     tree.restart(state, node)
-    node.looped, node.due, node.earlier_rounds = record.args, record.due, (state.seq, len(node.took or ()))
+    node.looped, node.due, node.earlier_rounds = record.args, record.due, (state.seq, len(node.consumed or ()))
 
 
 def _woke(state: RunState, record: r.Woke) -> None:
@@ -269,7 +269,7 @@ def _rejected(state: RunState, record: r.Rejected) -> None:
     if not record.path:
         return
     wait = state.nodes[record.path]
-    if wait.got and state.first.get(record.event) == wait.got[1] and not wait.got[1].source:
+    if wait.received and state.first.get(record.event) == wait.received[1] and not wait.received[1].source:
         needed = any(record.event in node.needs for node in state.top_level())
         if not needed:
             events.replace_first(state, record.event)
@@ -285,8 +285,8 @@ def _abandoned(state: RunState, record: r.Abandoned) -> None:
     node.abandoned = state.seq
     if node.barrier is not None and record.consumed is not None:
         node.barrier.left_at = record.consumed, record.asking
-    if node.got is not None:
-        events.give_back(state, *node.got)
+    if node.received is not None:
+        events.give_back(state, *node.received)
         events.forget_taken(state, node)
     tree.cancel(state, node)
 
@@ -324,14 +324,14 @@ def _reopened(state: RunState, record: r.Reopened) -> None:
     reopening.reopen(state, state.nodes[record.path])
 
 
-def _amended(state: RunState, record: r.Amended) -> None:
+def _corrected(state: RunState, record: r.Corrected) -> None:
     node = state.nodes[record.path]
     if record.args is None:
         if barrier := state.nodes[node.parent].barrier:
             barrier.open -= 1
         tree.forget(state, node)
         return
-    node.args, node.keywords, node.amended = record.args, record.keywords, True
+    node.args, node.keywords, node.corrected = record.args, record.keywords, True
     if node.barrier is not None:
         node.barrier.exhausted = False
     elif node.kind == CHILD:
@@ -383,7 +383,7 @@ _RULES: dict[type, Callable[[RunState, Any], None]] = {
     r.Interrupted: _interrupted,
     r.Stopped: _stopped,
     r.Reopened: _reopened,
-    r.Amended: _amended,
+    r.Corrected: _corrected,
     r.Patched: _patched,
     r.Retried: repair.retry,
     r.Rewound: repair.rewind,

@@ -216,7 +216,8 @@ class Signalled(Stored, tag="signalled"):
     value: bytes
     typed: bool | None = None
     """Whether it fitted a type at its sender. None in histories of 0.1.0, where it may stand for a state's result."""
-    key: str | None = None
+    sent_as: str | None = None
+    """Its sender's key."""
 
 
 class Rejected(Stored, tag="rejected"):
@@ -271,7 +272,7 @@ class Reopened(Stored, tag="reopened"):
     path: str
 
 
-class Amended(Stored, tag="amended"):
+class Corrected(Stored, tag="amended"):
     """A repair brought other arguments to an unfinished call, or none to a branch that it removed."""
 
     path: str
@@ -347,7 +348,7 @@ Record = (
     | Interrupted
     | Stopped
     | Reopened
-    | Amended
+    | Corrected
     | Matched
     | Patched
     | Retried

@@ -58,7 +58,7 @@ def retry(state: RunState, record: Retried) -> None:
         if record.force or not reopening.compensated(state, node):
             reopening.repair(state, node, record.force)
             if not record.events.keys().isdisjoint(node.needs):
-                node.amended = True
+                node.corrected = True
     for node in state.nodes.values() if record.rematch else ():
         if node.status == OPEN and node.children and not node.cancelled:
             tree.set_aside(state, node, [child for child in state.children(node) if child.kind != BRANCH])
@@ -67,7 +67,7 @@ def retry(state: RunState, record: Retried) -> None:
 
 def _signals_in_hand(state: RunState) -> list[int]:
     """The typed signals that waits have taken, or that have fired states which are unfinished."""
-    taken = [node.got[1] for node in state.nodes.values() if node.got]
+    taken = [node.received[1] for node in state.nodes.values() if node.received]
     taken += [state.first[name] for node in _states(state) if node.status == OPEN for name in node.needs]
     return [occurrence.seq for occurrence in taken if occurrence.typed]
 
@@ -109,13 +109,13 @@ def _take_back(state: RunState, undone: Undone, spared: str) -> None:
         node = state.nodes[path]
         if not since:
             node.looped, node.earlier_rounds = None, (0, 0)
-        took, kept = node.took or [], node.earlier_rounds[1]
-        for name, occurrence in took[kept:]:
+        consumed, kept = node.consumed or [], node.earlier_rounds[1]
+        for name, occurrence in consumed[kept:]:
             if not is_void(occurrence.source, occurrence.seq):
                 give_back(state, name, occurrence)
         due = node.due if since and not node.failures else None  # a round that has yet to begin keeps its time
         tree.restart(state, node)
-        node.status, node.settled, node.took, node.due = PENDING, 0, took[:kept] or None, due
+        node.status, node.settled, node.consumed, node.due = PENDING, 0, consumed[:kept] or None, due
         if is_void(node.creator, node.added) and path != spared:
             del state.nodes[path]
     for name, occurrence in list(state.first.items()):
@@ -127,7 +127,7 @@ def _downstream(state: RunState, start: str, since: int) -> Undone:
     followers = defaultdict(list)
     for node in state.top_level():
         seen = [state.first[name] for name in node.needs if name in state.first]
-        seen += [occurrence for _, occurrence in node.took or ()]
+        seen += [occurrence for _, occurrence in node.consumed or ()]
         for source, seq in [(node.creator, node.added), *[(each.source, each.seq) for each in seen]]:
             followers[source].append((node.path, seq))
     found, queue = {start: since}, [start]

@@ -61,7 +61,7 @@ class Node(Stored):
     compensated: bool = False
     repaired: bool = False
     """Reopened by `run.retry()`, so it takes the arguments that the rerun brings."""
-    amended: bool = False
+    corrected: bool = False
     """Its arguments were corrected, so those of the calls beneath it may differ too."""
 
     abandoned: int = 0
@@ -74,11 +74,11 @@ class Node(Stored):
     output: str = ""
     creator: str = ""
     fresh: bool = False
-    got: tuple[str, Occurrence] | None = None
-    took: list[tuple[str, Occurrence]] | None = None
+    received: tuple[str, Occurrence] | None = None
+    consumed: list[tuple[str, Occurrence]] | None = None
     """What the waits beneath a top-level state consumed from other states. A rewind gives it back."""
     earlier_rounds: tuple[int, int] = (0, 0)
-    """When its current round of `again` began, and how much of `took` is from before."""
+    """When its current round of `again` began, and how much of `consumed` is from before."""
 
     harmless: bool = False
     cleaned_up: bool = False
@@ -109,8 +109,19 @@ class Agenda(msgspec.Struct):
 
     ready: list[str] = []
     cancelled: list[str] = []
-    stirred: dict[str, None] = {}
+    matchable: dict[str, None] = {}
     """Events that may have both an occurrence and a waiter."""
+
+    def make_ready(self, path: str) -> None:
+        self.ready.append(path)
+
+    def take_ready(self) -> list[str]:
+        ready, self.ready = self.ready, []
+        return ready
+
+    def take_cancelled(self) -> list[str]:
+        cancelled, self.cancelled = self.cancelled, []
+        return cancelled
 
 
 class RunState(msgspec.Struct):

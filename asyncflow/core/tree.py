@@ -61,7 +61,7 @@ def restart(state: RunState, node: Node) -> None:
     node.round = state.seq
     node.failures = node.last_call = node.interrupted = node.renewed = node.resumed = 0
     node.due = node.patches = node.failure = node.matches = None
-    node.cancelled = node.amended = node.compensated = node.cleaned_up = node.resumable = False
+    node.cancelled = node.corrected = node.compensated = node.cleaned_up = node.resumable = False
     node.causes = node.handling = ()
 
 

@@ -86,7 +86,7 @@ def _listed(row: Row) -> dict[str, Any]:
 
 def _event(event: HistoryEvent) -> dict[str, Any]:
     value = preview(event.value, 200)
-    return {"seq": event.seq, "time": event.origin.time, "kind": event.kind, "state": event.state, "value": value}
+    return {"seq": event.seq, "time": event.batch.time, "kind": event.kind, "state": event.state, "value": value}
 
 
 async def _page(request: Request) -> Response:

@@ -11,9 +11,11 @@ from asyncflow.codec import Codec
 from asyncflow.core import records as r
 from asyncflow.core.names import show
 
+_BOOKKEEPING = ("typed", "sent_as", "sent_at", "part")
+
 
 @attrs.define
-class Origin:
+class BatchInfo:
     """What the events of one stored batch have in common."""
 
     run_id: str
@@ -28,7 +30,7 @@ class HistoryEvent(msgspec.Struct, frozen=True, gc=False):
     seq: int
     record: r.Record
     """The stored form, which is not part of the public interface."""
-    origin: Origin
+    batch: BatchInfo
 
     @property
     def kind(self) -> str:
@@ -37,7 +39,7 @@ class HistoryEvent(msgspec.Struct, frozen=True, gc=False):
     @property
     def time(self) -> datetime:
         """When it was committed."""
-        return to_datetime(self.origin.time)
+        return to_datetime(self.batch.time)
 
     @property
     def state(self) -> str | None:
@@ -47,7 +49,7 @@ class HistoryEvent(msgspec.Struct, frozen=True, gc=False):
     @property
     def value(self) -> Any:
         """Plain data: the input for `started`, the result for `done`, and otherwise a dict of details."""
-        record, codec = self.record, self.origin.codec
+        record, codec = self.record, self.batch.codec
         if isinstance(record, r.Done | r.Reported):
             return codec.plain(record.value)
         if isinstance(record, r.Started):
@@ -62,7 +64,7 @@ class HistoryEvent(msgspec.Struct, frozen=True, gc=False):
 
 def _plain(value: Any, codec: Codec) -> Any:
     if isinstance(value, r.Stored):
-        value = msgspec.structs.asdict(value)
+        value = {name: each for name, each in msgspec.structs.asdict(value).items() if name not in _BOOKKEEPING}
         value |= {name: [*map(show, value[name])] for name in ("reopen", "causes", "handling") if name in value}
     if isinstance(value, dict):
         return {name: _plain(each, codec) for name, each in value.items()}

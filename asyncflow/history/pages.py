@@ -8,7 +8,7 @@ import attrs
 
 from asyncflow.checks import at_least_one
 from asyncflow.codec import Codec
-from asyncflow.history.events import HistoryEvent, Origin
+from asyncflow.history.events import BatchInfo, HistoryEvent
 from asyncflow.history.reader import Reader
 from asyncflow.stores.protocol import READ_BYTES
 
@@ -47,14 +47,14 @@ async def read_events(reader: Reader, codec: Codec, seq: int, stop: int, size: i
     while seq != stop and len(events) < size:
         wanted = min(size - len(events), abs(stop - seq))
         span = await reader.span(seq, step < 0, max(wanted, 100))
-        origin = Origin(reader.run_id, span.time, span.size // len(span.records), codec, reader.mark)
+        batch = BatchInfo(reader.run_id, span.time, span.size // len(span.records), codec, reader.mark)
         available = span.end - seq if step > 0 else seq - span.seq + 1
-        count = min(wanted, available, max(room // origin.size_each, 0 if events else 1))
+        count = min(wanted, available, max(room // batch.size_each, 0 if events else 1))
         if not count:
             break
         records, first = span.records, span.seq
-        events += [HistoryEvent(n, records[n - first], origin) for n in range(seq, seq + count * step, step)]
-        seq, room = seq + count * step, room - count * origin.size_each
+        events += [HistoryEvent(n, records[n - first], batch) for n in range(seq, seq + count * step, step)]
+        seq, room = seq + count * step, room - count * batch.size_each
     return events
 
 

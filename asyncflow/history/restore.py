@@ -25,7 +25,7 @@ def stored_pages(strategy: ReadStrategy, source: StoredSource) -> AsyncGenerator
         strategy,
         source,
         source.head,
-        lambda event: type(event) is HistoryEvent and event.origin.mark is mark,
+        lambda event: type(event) is HistoryEvent and event.batch.mark is mark,
     )
 
 
@@ -54,7 +54,7 @@ async def restore(checkpoint: Checkpoint | None, strategy: ReadStrategy, source:
     async with contextlib.aclosing(stored_pages(strategy, source)) as pages:
         async for page in pages:
             newest += [event.record for event in page.events if event.seq > state.seq]
-            held += sum([event.origin.size_each for event in page.events])
+            held += sum([event.batch.size_each for event in page.events])
             if page.events[-1].seq <= state.seq + 1 or held > _HELD_BYTES:
                 break
     await catch_up(state, source.reader, source.head - len(newest))

@@ -38,7 +38,7 @@ class _Memory:
 
 class Inspector:
     def __init__(self, client: Client) -> None:
-        self._connect = client._connect
+        self._connect = client.connection
         self._memory = functools.lru_cache(REMEMBERED)(lambda id: _Memory())
 
     async def runs(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
@@ -53,12 +53,12 @@ class Inspector:
         async with memory.lock:
             row, now = await self.row(id), connection.clock.time()
             unread = await connection.store.inbox(id, MOST_STATES)
-            basis = row, status_now(row, now), [mail.id for mail in unread]
+            plan, codec = await connection.sole_plan(row), connection.codec
+            basis = row, status_now(row, now), [mail.id for mail in unread], plan
             if memory.report is None or memory.basis != basis:
                 digest = await _digest(connection, memory, row)
                 value = await self.result(id)
                 result = preview(value, _RESULT_CHARACTERS, indent=True) if row.status == "completed" else None
-                plan, codec = connection.hosted(row.machine), connection.codec
 
                 def make() -> Report:
                     return report_of(digest, describe(row, digest.state, unread, plan, now), result, codec, now)

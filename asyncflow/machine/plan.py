@@ -165,7 +165,7 @@ class Plan:
         producer = self.find(occurrence.task) if occurrence.task else None
         return producer.result.annotation if producer else self.types.get(name, Any)
 
-    def objection(self, name: str, value: bytes, state: RunState | None = None) -> str | None:
+    def why_unfit(self, name: str, value: bytes, state: RunState | None = None) -> str | None:
         """Why a value from outside does not fit the event, as far as the machine and the run's states tell."""
         consumers = list(self._consumers.get(name, ()))
         for node in (state.nodes[path] for path in state.dependents.get(name, ())) if state else ():

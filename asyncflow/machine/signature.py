@@ -1,5 +1,6 @@
 """A task's parameters and result as stored forms, prepared once."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ class UsageError(errors.UsageError, TypeError):
 
 
 class Signature:
+    _delegating: "Signature | None" = None
+
     def __init__(self, task: Task[..., Any], name: str, codec: Codec) -> None:
         self.task = task
         self.name = name
@@ -61,6 +64,15 @@ class Signature:
         self.is_async = is_async(fn)
         self.pool = self.task.pool if fn is self.task.fn else None
         self.on_loop = self.is_async and self.pool is None
+
+    def delegating_to(self, fn: Callable[..., Any]) -> "Signature":
+        """The same name and types with none of the policy, for a function that has the work done elsewhere."""
+        if self._delegating is None:
+            proxy = self._delegating = copy.copy(self)
+            proxy.override(fn)
+            proxy.retry = proxy.timeout = proxy.task_list = None
+            proxy.gated = False
+        return self._delegating
 
     def _form(self, codec: Codec, name: str) -> Form:
         annotation = self.task.hints.get(name, Any)

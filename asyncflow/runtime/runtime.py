@@ -9,6 +9,7 @@ import anyio
 import attrs
 import cattrs
 
+from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.client import DEFAULT_STORE, Client
 from asyncflow.client.connection import Connection
 from asyncflow.client.telemetry import Telemetry
@@ -18,10 +19,18 @@ from asyncflow.history.strategies import TaskList
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.task import Task
 from asyncflow.reactors import ReactorPool
-from asyncflow.runtime import settings
-from asyncflow.runtime.host import Host
 from asyncflow.runtime.schedules import Schedule, Ticker
-from asyncflow.stores.protocol import Store
+from asyncflow.runtime.shared import settings
+from asyncflow.runtime.worker.worker import Worker
+from asyncflow.stores import from_url
+from asyncflow.stores.protocol import UNLISTED, Store
+from asyncflow.tuning import DEFAULT, Tuning
+
+
+class _Companion(Client):
+    def __init__(self, store: Store, catalogue: Catalogue, clock: Clock, telemetry: Telemetry | None) -> None:
+        super().__init__(store, clock=clock, telemetry=telemetry)
+        self.catalogue = catalogue
 
 
 class Runtime(Client):
@@ -49,9 +58,10 @@ class Runtime(Client):
         overrides: Mapping[Task[..., Any], Callable[..., Any]] | None = None,
         telemetry: Telemetry | None = None,
         leftovers: bool = False,
+        tuning: Tuning = DEFAULT,
     ) -> None:
-        super().__init__(store, converter=converter, clock=clock, telemetry=telemetry)
-        catalogue = self._catalogue
+        super().__init__(store, converter=converter, clock=clock, telemetry=telemetry, tuning=tuning)
+        catalogue = self.catalogue
         catalogue.hosted = settings.by_name(machines)
         catalogue.hosted_only = store == "memory://"
         self._tickers = []
@@ -74,68 +84,88 @@ class Runtime(Client):
             seconds(park_after, "park_after"),
             None if retention is None else seconds(retention, "retention"),
             dict(resources or {}),
-            telemetry,
             leftovers,
         )
         settings.check_pools(self._settings, machines, catalogue.overrides)
-        self._host: Host | None = None
+        self._worker: Worker | None = None
         self._entered = False
 
-    def _take_only_leftovers(self) -> None:
-        """For the command line, which may be given a runtime that is made already."""
-        self._settings = attrs.evolve(self._settings, leftovers=True)
+    # For tools such as the command line, which may be given a runtime that is made already.
+
+    @property
+    def machines(self) -> list[Machine[Any, Any]]:
+        return [machine for name, machine in self.catalogue.hosted.items() if UNLISTED not in name]
+
+    @property
+    def pools(self) -> Mapping[str, ReactorPool[Any]]:
+        return self._settings.pools
+
+    def configure(self, *, store: str | Store | None = None, leftovers: bool | None = None) -> None:
+        """Change these options before opening it."""
+        if self._entered:
+            raise UsageError("this runtime is open already")
+        if store is not None:
+            self._store = from_url(store) if isinstance(store, str) else store
+        if leftovers is not None:
+            self._settings = attrs.evolve(self._settings, leftovers=leftovers)
+
+    def client(self) -> Client:
+        """One that has this runtime's store and knows its machines' types, but executes nothing."""
+        return _Companion(self._store, self.catalogue, self._clock, self._telemetry)
+
+    # Opening and closing.
 
     async def __aenter__(self) -> Self:
         if self._entered:
             raise UsageError("this runtime is open already")
         self._entered = True
         try:
-            host = Host(self._store, self._catalogue, self._clock, self._settings)
-            await host.open()
+            worker = Worker(self._store, self.catalogue, self._clock, self._telemetry, self._tuning, self._settings)
+            await worker.open()
         except BaseException:
             self._entered = False
             raise
-        self._host = host
+        self._worker = worker
         try:
             for ticker in () if self._settings.leftovers else self._tickers:
-                await ticker.begin(await host.store.scan(ticker.machine.name, None, None, 1))
+                await ticker.begin(await worker.store.scan(ticker.machine.name, None, None, 1))
         except BaseException:
             await self.aclose()
             raise
         return self
 
     async def aclose(self) -> None:
-        host = self._host
-        if host is None:
+        worker = self._worker
+        if worker is None:
             return
-        self._check_loop(host.loop)
-        host.stop()
+        self._check_loop(worker.loop)
+        worker.stop()
         try:
             with anyio.CancelScope(shield=True):
-                await self._outlast(host)
+                await self._outlast(worker)
         finally:
-            self._host, self._entered = None, False
+            self._worker, self._entered = None, False
 
-    async def _outlast(self, host: Host) -> None:
+    async def _outlast(self, worker: Worker) -> None:
         try:
-            await asyncio.wait([host.supervisor])
+            await asyncio.wait([worker.supervisor])
         except asyncio.CancelledError:
-            host.stop(at_once=True)  # the caller will not wait out the grace, but the rest is brief
-            await asyncio.wait([host.supervisor])
+            worker.stop(at_once=True)  # the caller will not wait out the grace, but the rest is brief
+            await asyncio.wait([worker.supervisor])
             raise
         with contextlib.suppress(asyncio.CancelledError):
-            host.supervisor.result()
+            worker.supervisor.result()
 
     async def _connect(self) -> Connection:
-        if self._host is None or self._host.supervisor.done():
+        if self._worker is None or self._worker.supervisor.done():
             raise UsageError("this runtime is not open; use it inside `async with Runtime(...) as runtime:`")
-        return self._host
+        return self._worker
 
     async def serve(self) -> None:
         """Execute runs until cancelled. It opens and closes the runtime, if that is not open already."""
         async with contextlib.AsyncExitStack() as stack:
             if not self._entered:
                 await stack.enter_async_context(self)
-            assert self._host is not None
-            self._check_loop(self._host.loop)
-            await asyncio.wait([self._host.supervisor])
+            assert self._worker is not None
+            self._check_loop(self._worker.loop)
+            await asyncio.wait([self._worker.supervisor])

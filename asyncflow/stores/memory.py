@@ -73,6 +73,7 @@ class Memory:
     """For each enrolled worker and each of its machines, the runs on offer to it."""
     hints: dict[str, Callable[[], None]] = attrs.Factory(dict)
     commits: int = 0
+    mail_limit: int = MAIL_LIMIT
 
 
 def _earlier(due: float | None, other: float) -> float:
@@ -84,10 +85,10 @@ def _if_short(run: _Run) -> list[Batch]:
     return list(run.history) if short else []
 
 
-def _as_much_as_fits(mail: list[Mail]) -> list[Mail]:
+def _as_much_as_fits(mail: list[Mail], most: int) -> list[Mail]:
     size = 0
     for count, each in enumerate(mail):
-        if count == MAIL_LIMIT or size > MAIL_BYTES:
+        if count == most or size > MAIL_BYTES:
             return mail[:count]
         size += len(each.body)
     return mail
@@ -333,7 +334,7 @@ class MemoryStore:
         holders = (_REFUSED, self._worker) if self._leftovers else (None, _REFUSED, self._worker)
         runs = [self._earliest(holder, machine) for holder in holders for machine in poll.machines]
         next_due = min((run.row.due for run in runs if run and run.row.due is not None), default=None)
-        fitting = _as_much_as_fits(mail)
+        fitting = _as_much_as_fits(mail, self._memory.mail_limit)
         return Work(claimed, fitting, len(fitting) < len(mail), next_due)
 
     def _claim(self, run: _Run) -> tuple[Row, list[Batch]]:

@@ -20,13 +20,13 @@ from benchmarks.machines import chain
 from benchmarks.peers.workloads import SHORT, steps_per_second
 
 PARTS = {
-    "keys, and outcomes in recorded order": ("calls.py", "turns.py", "invocation.py"),
-    "attempts and slots": ("attempt.py", "scope.py", "outcomes.py", "waiting.py"),
+    "keys, and outcomes in recorded order": ("replay", "step.py"),
+    "checking and encoding values": ("codec", "machine", "arguments.py"),
+    "attempts and slots": ("attempt", "scheduler.py", "waiting.py"),
     "journal and group commit": ("journal.py", "committer.py", "checkpoints.py"),
     "the memory store": ("stores",),
     "records and the fold": ("core",),
-    "checking and encoding values": ("codec", "machine", "arguments.py"),
-    "starting, holding and ending runs": ("client", "runtime"),
+    "starting, holding and ending runs": ("client", "runtime", "run", "worker", "shared"),
 }
 """The first part that names a function's file or folder gets its time."""
 REST = "asyncio, and the steps themselves"
@@ -34,7 +34,7 @@ REST = "asyncio, and the steps themselves"
 
 def part_of(code: CodeType) -> str:
     path = Path(code.co_filename)
-    ours = "asyncflow" in (path.parent.name, path.parent.parent.name)
+    ours = "asyncflow" in [folder.name for folder in path.parents[:3]]
     return next((part for part, names in PARTS.items() if ours and {path.name, path.parent.name} & {*names}), REST)
 
 

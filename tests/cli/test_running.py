@@ -62,8 +62,7 @@ def test_a_cancelled_run_is_a_failure(cli):
     assert "was cancelled" in cli("run", "flows:approval", "--id", "a", code=1).err
 
 
-def test_a_blocked_run_is_reported_rather_than_waited_for(cli, terminal, monkeypatch):
-    monkeypatch.setattr("asyncflow.cli.watching._SETTLING", 0)
+def test_a_blocked_run_is_reported_rather_than_waited_for(cli, terminal):
     cli("run", "flows:fragile", "--id", "a", "--input", '"no disk"', code=1)
     terminal.edit("flows.py", "def crack(", "def renamed(")
     assert "is blocked" in cli("run", "flows:fragile", "--id", "a", "--retry", code=1).err

@@ -119,21 +119,19 @@ def test_the_counters_and_indexes_that_the_fold_keeps_are_those_that_the_nodes_i
             assert comparable(derived) == comparable(player.state), f"seed {seed}"
 
 
-@pytest.mark.parametrize("piece", [2, checkpoint.PIECE])
-def test_a_checkpoint_at_any_point_and_what_follows_it_give_the_full_fold(monkeypatch, piece):
-    monkeypatch.setattr(checkpoint, "PIECE", piece)
+@pytest.mark.parametrize("piece", [2, 2000])
+def test_a_checkpoint_at_any_point_and_what_follows_it_give_the_full_fold(piece):
     for seed in SEEDS[::3]:
         player, records, checkpoints = Player(seed, upsets=True), [], []
         for record in player.play():
             records.append(record)
-            checkpoints.append(list(checkpoint.pieces(player.state)))
+            checkpoints.append(list(checkpoint.pieces(player.state, piece)))
         for seq, pieces in enumerate(checkpoints, 1):
             assert comparable(folded(records[seq:], loaded(pieces))) == comparable(player.state), f"seed {seed}"
 
 
-def test_a_checkpoint_with_a_piece_missing_or_damaged_is_ignored(monkeypatch):
-    monkeypatch.setattr(checkpoint, "PIECE", 1)
-    pieces = list(checkpoint.pieces(folded(Player(0, upsets=False).play())))
+def test_a_checkpoint_with_a_piece_missing_or_damaged_is_ignored():
+    pieces = list(checkpoint.pieces(folded(Player(0, upsets=False).play()), 1))
     assert len(pieces) > 2 and loaded(pieces) is not None
     for index, piece in enumerate(pieces):
         assert loaded(pieces[:index] + pieces[index + 1 :]) is None

@@ -7,8 +7,8 @@ import sqlite3
 import pytest
 
 from asyncflow import Machine, ReadAllEvents, ReadFirstPage, Runtime, TaskList, add_state, again, fork, wait
-from asyncflow.runtime import checkpoints
 from asyncflow.stores import from_url
+from asyncflow.tuning import Tuning
 from tests.history.strategies import Spy
 from tests.support import eventually
 
@@ -99,22 +99,13 @@ async def test_a_long_loop_resumes_from_a_bounded_number_of_events(store, no_fau
 
 
 @one_loop
-async def test_a_large_live_state_is_checkpointed_aside(store, no_faults, monkeypatch):
-    made_aside = []
-    make = checkpoints.Checkpoints._make_aside
-    monkeypatch.setattr(checkpoints, "AT_ONCE", 0)
-    monkeypatch.setattr(checkpoints.checkpoint, "PIECE", 50)
-    monkeypatch.setattr(checkpoints.Checkpoints, "_make_aside", lambda *args: made_aside.append(1) or make(*args))
-    _, checkpoint = await leave_waiting(store, wide, 400)
-    assert made_aside
+async def test_a_large_live_state_is_checkpointed_aside(store, no_faults):
+    _, checkpoint = await leave_waiting(store, wide, 400, tuning=Tuning(checkpoint_at_once=0, checkpoint_piece=50))
     assert (await resume(store, 400))[0][-1] > checkpoint - 20 > 1
 
 
 @one_loop
-async def test_a_large_state_gets_no_checkpoint_that_is_bigger_than_its_history(start, monkeypatch):
-    begun = []
-    monkeypatch.setattr(checkpoints, "AT_ONCE", 0)
-    monkeypatch.setattr(checkpoints.Checkpoints, "_begin_aside", lambda *args: begun.append(1))
+async def test_a_large_state_gets_no_checkpoint_that_is_bigger_than_its_history(start):
     m = Machine("m")
 
     @m.task
@@ -126,16 +117,16 @@ async def test_a_large_state_gets_no_checkpoint_that_is_bigger_than_its_history(
             add_state(str(n), part)
         add_state("end", part, needs="go")
 
-    await (run := await (await start(m)).start(m)).until_waiting()
+    runtime = await start(m, tuning=Tuning(checkpoint_at_once=0), park_after=0)
+    for _ in range(2):  # the second time it has been loaded, which is when one that is due cannot be missed
+        await (run := await runtime.start(m, id="x")).until_waiting()
+        await run.signal("other")
     assert len([event async for event in run.history()]) > 500
-    assert not begun
+    assert (await (await runtime.connection()).row("x")).checkpoint == 0
 
 
 @one_loop
-async def test_a_large_run_that_parks_at_once_still_gets_checkpoints(store, no_faults, monkeypatch):
-    # As at full size, where the run has parked before a copy of it can be folded.
-    monkeypatch.setattr(checkpoints.Checkpoints, "_begin_aside", lambda *args: None)
-    monkeypatch.setattr(checkpoints, "AT_ONCE", 0)
+async def test_a_large_run_that_parks_at_once_still_gets_checkpoints(store, no_faults):
     m = Machine("m")
 
     @m.state
@@ -144,7 +135,8 @@ async def test_a_large_run_that_parks_at_once_still_gets_checkpoints(store, no_f
         return again(left - 1) if left else 0
 
     spy = Spy(ReadAllEvents(20))
-    async with Runtime(m, store=store(), park_after=0, task_lists=[TaskList(read_strategy=spy)]) as runtime:
+    options = {"park_after": 0, "task_lists": [TaskList(read_strategy=spy)], "tuning": Tuning(checkpoint_at_once=0)}
+    async with Runtime(m, store=store(), **options) as runtime:
         run = await runtime.start(m, 100)
         for _ in range(100):
             await run.signal("tick")
@@ -163,12 +155,11 @@ async def test_a_large_run_that_parks_at_once_still_gets_checkpoints(store, no_f
         "delete from checkpoints",
     ],
 )
-async def test_a_damaged_checkpoint_is_ignored(tmp_path, no_faults, monkeypatch, damage):
+async def test_a_damaged_checkpoint_is_ignored(tmp_path, no_faults, damage):
     def store():
         return f"sqlite:///{tmp_path}/store.db"
 
-    monkeypatch.setattr(checkpoints.checkpoint, "PIECE", 50)
-    head, _ = await leave_waiting(store, wide, 200)
+    head, _ = await leave_waiting(store, wide, 200, tuning=Tuning(checkpoint_piece=50))
     with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as db, db:
         assert db.execute(damage).rowcount
     assert (await resume(store, 200))[0] == list(range(head, 0, -1))

@@ -9,9 +9,9 @@ from datetime import timedelta
 import pytest
 
 from asyncflow import Machine, RunFailed, RunNotFound, Runtime, again, child, current, wait
-from asyncflow.runtime import host
 from asyncflow.stores import from_url
 from asyncflow.testing import VirtualClock
+from asyncflow.tuning import Tuning
 from tests.support import eventually, kinds, reaches
 
 one_loop = pytest.mark.asyncio(loop_factories=["asyncio"])
@@ -83,9 +83,8 @@ async def test_only_finished_runs_that_nothing_needs_are_purged(start):
     await purged(runtime, "failed", "child of failed")
 
 
-async def test_nothing_is_deleted_by_default(start, monkeypatch):
-    monkeypatch.setattr(host, "TICK", 0.001)
-    runtime = await start(m, clock=(clock := VirtualClock()))
+async def test_nothing_is_deleted_by_default(start):
+    runtime = await start(m, tuning=Tuning(tick=0.001), clock=(clock := VirtualClock()))
     await runtime.run(m, "end", id="old")
     await clock.advance(3650 * DAY)
     # A purge that ran would have had many turns by the end of these.
@@ -127,8 +126,7 @@ def query(path, sql):
 
 
 @one_loop
-async def test_a_long_history_is_deleted_in_bounded_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "_PURGE_ROWS", 20)
+async def test_a_long_history_is_deleted_in_bounded_batches(tmp_path):
     store, rows = from_url(f"sqlite:///{tmp_path}/store.db"), []
     purge = store.purge
 
@@ -137,7 +135,9 @@ async def test_a_long_history_is_deleted_in_bounded_batches(tmp_path, monkeypatc
         return await purge(*args)
 
     store.purge = counting
-    async with Runtime(m, store=store, clock=(clock := VirtualClock()), retention=DAY) as runtime:
+    async with Runtime(
+        m, store=store, clock=(clock := VirtualClock()), retention=DAY, tuning=Tuning(purge_rows=20)
+    ) as runtime:
         await runtime.run(m, 150)
         await clock.advance(2 * DAY)
         rows.clear()

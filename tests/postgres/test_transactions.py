@@ -122,7 +122,8 @@ async def test_a_child_whose_id_a_transaction_holds_waits_alone(start, db, endin
             await (other := await runtime.start(echo, n)).signal(number, 1)
             assert await other.result() == n + 1
         await getattr(transaction, ending)()
-        await eventually(lambda: runtime._host.store.watched_by(run.id))
+        store = (await runtime.connection()).store
+        await eventually(lambda: store.watched_by(run.id))
         await (await runtime.get("contested")).signal(number, 1)
         assert await run.result() == 6
 

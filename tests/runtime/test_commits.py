@@ -7,10 +7,10 @@ import time
 import pytest
 
 from asyncflow import Client, Machine, Retry, RunCancelled, Runtime, StoreError, add_branch, current, fork, wait
-from asyncflow.client import committer
 from asyncflow.core.records import Done, unpack
 from asyncflow.stores import from_url
 from asyncflow.stores.protocol import Append
+from asyncflow.tuning import Tuning
 from tests.support import eventually, forever, kinds
 
 
@@ -95,9 +95,7 @@ async def test_a_failing_commit_reaches_nobody_and_records_nothing_twice(start, 
     assert [kind for kind, _ in await kinds(run)].count("signalled") == 1
 
 
-async def test_producers_are_held_back_while_the_store_is_down(start, store, monkeypatch):
-    monkeypatch.setattr("asyncflow.runtime.attempt.QUEUE_BYTES", 100_000)
-    monkeypatch.setattr(committer, "QUEUE_BYTES", 100_000)
+async def test_producers_are_held_back_while_the_store_is_down(start, store):
     m, made, failures = Machine("m"), [], []
 
     async def down_for_a_while(operations, commit):
@@ -115,7 +113,10 @@ async def test_producers_are_held_back_while_the_store_is_down(start, store, mon
     async def main() -> int:
         return len(await fork(produce, range(500)))
 
-    assert await (await start(m, store=Tapped(store(), down_for_a_while))).run(m) == 500
+    assert (
+        await (await start(m, store=Tapped(store(), down_for_a_while), tuning=Tuning(queue_bytes=100_000))).run(m)
+        == 500
+    )
     assert max(failures) < 15
 
 
@@ -162,8 +163,7 @@ async def test_leaving_lets_short_work_commit_and_hands_long_work_back(start):
 
 
 @pytest.mark.asyncio(loop_factories=["asyncio"])
-async def test_leaving_returns_when_the_store_and_a_state_never_do(store, monkeypatch):
-    monkeypatch.setattr("asyncflow.runtime.host.CLOSING_SECONDS", 0.1)
+async def test_leaving_returns_when_the_store_and_a_state_never_do(store):
     m, down, give_up = Machine("m"), asyncio.Event(), asyncio.Event()
 
     async def hanging(operations, commit):
@@ -178,7 +178,10 @@ async def test_leaving_returns_when_the_store_and_a_state_never_do(store, monkey
             except asyncio.CancelledError:
                 continue
 
-    async with asyncio.timeout(10), Runtime(m, store=Tapped(store(), hanging), grace=0.1) as runtime:
+    async with (
+        asyncio.timeout(10),
+        Runtime(m, store=Tapped(store(), hanging), grace=0.1, tuning=Tuning(closing_seconds=0.1)) as runtime,
+    ):
         await runtime.start(m)
         await down.wait()
         unconfirmed = asyncio.create_task(runtime.start(m))

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from asyncflow import Machine, Retry, RunFailed, TaskFailed, add_branch, current, fork, sleep, timeout
+from asyncflow.tuning import Tuning
 from tests.support import eventually, forever, reaches
 
 AGAIN = Retry(attempts=3, delay=0)
@@ -329,8 +330,7 @@ async def test_a_limit_is_kept_and_kept_full(start):
 
 
 @pytest.mark.parametrize("concurrency", [1, 20])
-async def test_nested_forks_finish_with_few_slots_and_few_resident_branches(start, concurrency, monkeypatch):
-    monkeypatch.setattr("asyncflow.runtime.host.WINDOW", 1)
+async def test_nested_forks_finish_with_few_slots_and_few_resident_branches(start, concurrency):
     m, most = Machine("m"), [0]
 
     @m.task
@@ -346,12 +346,11 @@ async def test_nested_forks_finish_with_few_slots_and_few_resident_branches(star
     async def main() -> int:
         return sum(await fork(row, range(40)))
 
-    assert await (await start(m, concurrency=concurrency)).run(m) == sum(range(1600))
+    assert await (await start(m, concurrency=concurrency, tuning=Tuning(window=1))).run(m) == sum(range(1600))
     assert most[0] < 20 + 8 * concurrency
 
 
-async def test_endless_forks_do_not_starve_the_crowd_beside_them(start, monkeypatch):
-    monkeypatch.setattr("asyncflow.runtime.host.WINDOW", 1)
+async def test_endless_forks_do_not_starve_the_crowd_beside_them(start):
     m, finished = Machine("m"), []
 
     @m.task
@@ -370,7 +369,7 @@ async def test_endless_forks_do_not_starve_the_crowd_beside_them(start, monkeypa
     async def main() -> None:
         await fork(row, range(10))
 
-    await (await start(m, concurrency=20)).run(m)
+    await (await start(m, concurrency=20, tuning=Tuning(window=1))).run(m)
     assert finished == [[0, 1, 2]] * 7
 
 

@@ -61,7 +61,7 @@ class Scenario:
 
     async def _main(self):
         world, random = self.world, self._random
-        self._operator.client = Client(self._operator.store)
+        self._operator.client = Client(self._operator.store, tuning=world.tuning)
         for _ in range(random.randint(1, 3)):
             world.hire()
         await asyncio.sleep(0.01)
@@ -246,11 +246,11 @@ class Scenario:
         world = self.world
 
         def leaks():
-            hosts = [(worker, worker.client._host) for worker in world.workers if worker.client]
+            opened = [(worker, worker.client._worker) for worker in world.workers if worker.client]
             return [
                 (worker.name, *held)
-                for worker, host in hosts
-                if any(held := (worker.concurrency - host.slots.free, host.committer.queued, host.active))
+                for worker, its in opened
+                if any(held := (worker.concurrency - its.services.slots.free, its.committer.queued, its.table.active))
             ]
 
         def tasks():

@@ -20,12 +20,12 @@ from asyncflow import (
     timeout,
     wait,
 )
-from asyncflow.client.mending import mend
+from asyncflow.client.repairs import repair
 from asyncflow.core import records as r
 from asyncflow.core.fold import apply
 from asyncflow.core.names import CALL
 from asyncflow.core.state import RunState
-from asyncflow.runtime import children
+from asyncflow.runtime.durable import children
 from asyncflow.stores.memory import Memory, MemoryStore
 from asyncflow.stores.protocol import Mail
 from asyncflow.testing import VirtualClock
@@ -231,7 +231,7 @@ async def test_a_signal_that_a_full_poll_left_out_is_not_folded_again_by_the_nex
     await (run := await runtime.start(m, id="x")).until_waiting()
     first, second = (Mail(n, "x", 0.0, r.encode(r.Signalled("go", b"%d" % n)), None) for n in (101, 102))
     for poll in ([first, second], [first], [second]):
-        runtime._host.runs["x"].receive(poll, 0.0)
+        runtime._worker.table.runs["x"].receive(poll, 0.0)
     assert [event.value["value"] async for event in run.history() if event.kind == "signalled"] == [101, 102]
 
 
@@ -244,7 +244,7 @@ async def test_a_result_reaches_a_worker_that_does_not_know_that_it_lost_the_run
     run, bystander = await stale.start(m, id="x"), await stale.start(m)
     await run.until_waiting()
     watching = asyncio.create_task(bystander.result())
-    stale._host.room = lambda: 0
+    stale._worker.table.room = lambda: 0
     await store().seize("x", 0)
     elsewhere = await (await start(m)).get("x")
     await elsewhere.signal("go", 7)
@@ -287,10 +287,10 @@ async def test_a_parent_follows_a_child_that_someone_else_retried_just_before_it
         return await child(m, id="kid")
 
     async def second_to_mend(*arguments):
-        await mend(*arguments)
-        await mend(*arguments)
+        await repair(*arguments)
+        await repair(*arguments)
 
-    monkeypatch.setattr(children, "mend", second_to_mend)
+    monkeypatch.setattr(children, "repair", second_to_mend)
     runtime = await start(parent, m)
     run = await runtime.start(parent)
     await run.until_waiting()

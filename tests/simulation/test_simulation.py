@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from asyncflow.runtime.growth import Pending
-from asyncflow.runtime.turns import Turns
+from asyncflow.runtime.attempt import attempt
+from asyncflow.runtime.attempt.scope import Scope
+from asyncflow.runtime.replay.order import Order
+from asyncflow.runtime.run import run
 from asyncflow.stores.memory import MemoryStore
 from tests.simulation.scenario import Scenario, Violation
 
@@ -61,18 +63,18 @@ def ignore_epochs(monkeypatch):
 
 
 def grow_before_succeeding(monkeypatch):
-    add_branch = Pending.add_branch
+    add_branch = Scope.add_branch
 
     def at_once(self, task, args):
         add_branch(self, task, args)
-        self._join().barrier.grow([self.growth.branches.pop()])
+        self._nearest_fork().parent.node.barrier.grow([self.pending.growth.branches.pop()])
 
-    monkeypatch.setattr(Pending, "add_branch", at_once)
+    monkeypatch.setattr(Scope, "add_branch", at_once)
 
 
 def hand_over_in_call_order(monkeypatch):
-    offer = Turns.offer
-    monkeypatch.setattr(Turns, "offer", lambda self, waiter, seq, outcome: offer(self, waiter, waiter.added, outcome))
+    offer = Order.offer
+    monkeypatch.setattr(Order, "offer", lambda self, waiter, seq, *rest: offer(self, waiter, waiter.added, *rest))
 
 
 def release_despite_unread_mail(monkeypatch):
@@ -85,6 +87,14 @@ def release_despite_unread_mail(monkeypatch):
         return accepted
 
     monkeypatch.setattr(MemoryStore, "_append", forgetting_mail)
+
+
+def forbid_a_pause(monkeypatch):
+    monkeypatch.setitem(attempt.TRANSITIONS, attempt.PAUSED, set())
+
+
+def forbid_waking(monkeypatch):
+    monkeypatch.setitem(run.TRANSITIONS, run.WAITING, {run.LEAVING, run.GONE})
 
 
 def failure_of(seed):
@@ -103,6 +113,8 @@ def failure_of(seed):
         (grow_before_succeeding, "began before"),
         (hand_over_in_call_order, "a rerun of"),
         (release_despite_unread_mail, "never settled"),
+        (forbid_a_pause, "went from PAUSED"),
+        (forbid_waking, "went from WAITING to RUNNING"),
     ],
 )
 def test_a_broken_rule_is_caught_and_its_seed_replays(monkeypatch, sabotage, complaint):

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 from asyncflow import Runtime
-from asyncflow.client import committer, mending
-from asyncflow.core import checkpoint
-from asyncflow.runtime import checkpoints, forking, host, journal, shares
+from asyncflow.runtime.attempt import attempt
+from asyncflow.runtime.run import run
 from asyncflow.stores import memory
+from asyncflow.tuning import Tuning
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import Process, VirtualLoop
 from tests.simulation.store import FaultyStore
@@ -21,22 +21,22 @@ from tests.simulation.store import FaultyStore
 LEASE = 0.3
 _EPOCH = 1_800_000_000
 
-_BOUNDS = [
-    (checkpoints, "FEWEST_RECORDS", (3, 10)),
-    (checkpoints, "AT_ONCE", (4,)),
-    (checkpoint, "PIECE", (3,)),
-    (committer, "COMMIT_BYTES", (2, 200)),
-    (journal, "_BATCH_RECORDS", (1, 3)),
-    (memory, "MAIL_LIMIT", (1, 2)),
-    (host, "WINDOW", (2,)),
-    (host, "MOST_IDLE", (0, 1)),
-    (forking, "_HELD_BYTES", (0,)),
-    (shares, "_WIDE", (1,)),
-]
+_BOUNDS = {
+    "checkpoint_records": (3, 10),
+    "checkpoint_at_once": (4,),
+    "checkpoint_piece": (3,),
+    "commit_bytes": (2, 200),
+    "batch_records": (1, 3),
+    "mail_limit": (1, 2),
+    "window": (2,),
+    "most_waiting": (0, 1),
+    "held_bytes": (0,),
+    "wide_fork": (1,),
+}
 """Small programs reach these only if they are lowered, so each seed lowers some."""
 
 
-class _Keeper:
+class _LeaseThread:
     """Renews from outside the worker's process, as the real one's thread does from outside its loop."""
 
     def __init__(self, renew, lease, name):
@@ -50,8 +50,26 @@ class _Keeper:
             self._renew()
         self._timer = self._loop.call_later(self._interval, self._keep)
 
+    def beat(self):
+        pass
+
     def stop(self):
         self._timer.cancel()
+
+
+class _CheckedPhase:
+    """In place of a class's `phase`, it holds every change to that class's table of transitions."""
+
+    def __init__(self, world, first, transitions):
+        self._world, self._first, self._transitions = world, first, transitions
+
+    def __get__(self, instance, owner):
+        return self if instance is None else vars(instance).get("phase", self._first)
+
+    def __set__(self, instance, phase):
+        if phase not in self._transitions[instance.phase]:
+            self._world.complain(f"{type(instance).__name__} went from {instance.phase.name} to {phase.name}")
+        vars(instance)["phase"] = phase
 
 
 class _Faults(logging.Handler):
@@ -70,7 +88,9 @@ class World:
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         self.loop = VirtualLoop(chance.choice((1e-6, 1e-5, 2e-4)))
-        self.memory, self.ledger = memory.Memory(), None
+        lowered = {name: chance.choice(values) for name, values in _BOUNDS.items() if chance.random() < 0.3}
+        self.memory, self.ledger = memory.Memory(mail_limit=lowered.pop("mail_limit", memory.MAIL_LIMIT)), None
+        self.tuning = Tuning(seized_seconds=1.0, lease_thread=_LeaseThread, **lowered)
         self.weather = SimpleNamespace(
             latency=chance.choice((0, 0.001, 0.005, 0.02)),
             hints=chance.random() < 0.5,
@@ -101,10 +121,9 @@ class World:
             mock.patch("time.time_ns", lambda: int(self.wall_time() * 1e9)),
             mock.patch("os.urandom", chance.randbytes),
             mock.patch("random.random", chance.random),
-            mock.patch.object(host, "Keeper", _Keeper),
-            mock.patch.object(mending, "_HOLD_SECONDS", 1.0),
+            mock.patch.object(attempt.Attempt, "phase", _CheckedPhase(self, attempt.NEW, attempt.TRANSITIONS)),
+            mock.patch.object(run.OwnedRun, "phase", _CheckedPhase(self, run.LOADING, run.TRANSITIONS)),
             mock.patch.multiple(logger, handlers=[_Faults(self)], propagate=False),
-            *[mock.patch.object(*place, chance.choice(values)) for *place, values in _BOUNDS if chance.random() < 0.3],
         ]
         self.loop.set_exception_handler(lambda _, context: self.complain(f"the loop was told {context}"))
         with contextlib.ExitStack() as stack:
@@ -159,6 +178,7 @@ class World:
             lease=LEASE,
             concurrency=worker.concurrency,
             resources=resources,
+            tuning=self.tuning,
             **options,
         ) as worker.client:
             await worker.leaving.wait()

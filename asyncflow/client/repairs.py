@@ -1,0 +1,60 @@
+"""Appending a repair to a run from outside it."""
+
+from asyncflow.client.connection import Connection
+from asyncflow.core import records as r
+from asyncflow.core.repair import Repair, refusal
+from asyncflow.errors import EncodingError, RunFinished, RunNotFound, UsageError
+from asyncflow.history.restore import catch_up
+from asyncflow.machine.plan import Plan
+from asyncflow.stores.protocol import FINAL, Append, Batch, Row, Status
+
+_VERBS = {r.Retried: "retried", r.Rewound: "rewound", r.Resumed: "resumed"}
+
+
+async def seize(connection: Connection, id: str) -> Row:
+    row = await connection.store.seize(id, connection.clock.time() + connection.tuning.seized_seconds)
+    if row is None:
+        raise RunNotFound(f"the store has no run {id!r}")
+    connection.seized(id)
+    return row
+
+
+async def append_seized(connection: Connection, row: Row, records: list[r.Record], status: Status) -> bool:
+    """Give a seized run back, with these records. False if it has been taken meanwhile."""
+    batches = [Batch(row.seq + 1, len(records), connection.clock.time(), r.pack([*map(r.encode, records)]))]
+    reason, due = row.reason if status == row.status else None, None if status in FINAL else 0.0
+    append = Append(row.id, row.epoch, row.seq, batches if records else [], status, reason, True, due)
+    return await connection.committer.submit(append, 0, connection.poll_soon)
+
+
+async def repair(connection: Connection, id: str, record: Repair, plan: Plan | None) -> None:
+    """A request that is refused leaves the run as it was."""
+    verb = _VERBS[type(record)]
+    await connection.flush(id)
+    row = await connection.row(id)
+    if (row.status, verb) in (("cancelled", "retried"), ("cancelled", "rewound"), ("completed", "retried")):
+        raise RunFinished(f"run {id!r} cannot be {verb}: it is {row.status}")
+    state = await connection.state(row)
+    deciding = await connection.sole_plan(row)
+    blocked = row.status == "blocked" or bool(deciding and deciding.missing(state))
+    why = refusal(state, record, blocked)
+    # A blocked run with nothing that may be reopened is just given to the workers again.
+    unblock = blocked and record == r.Retried()
+    if why and not unblock:
+        raise UsageError(f"run {id!r} cannot be {verb}: {why}")
+    for name, value in record.events.items() if isinstance(record, r.Retried) else ():
+        if plan and (unfit := plan.why_unfit(name, value, state)):
+            raise EncodingError(f"event {name!r} of run {id!r}: {unfit}")
+    while True:
+        seized = await seize(connection, id)
+        await catch_up(state, connection.reader(id), seized.seq)
+        why = refusal(state, record, blocked and seized.status not in FINAL)
+        status = seized.status if why and (not unblock or seized.status in FINAL) else "running"
+        if await append_seized(connection, seized, [] if why else [record], status):
+            break
+        # The refusal may be of a second try at a commit whose first try landed.
+        landed = (await connection.row(id)).seq > seized.seq and await connection.reader(id).get(seized.seq + 1, 1)
+        if landed == record:
+            break
+    if why and not unblock:
+        raise UsageError(f"run {id!r} cannot be {verb}: {why}")

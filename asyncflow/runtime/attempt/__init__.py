@@ -1,0 +1,1 @@
+"""Running a piece of the user's code once, and recording how it ended."""

@@ -1,0 +1,276 @@
+"""One try at one state, call or branch, in an asyncio task of its own.
+
+    NEW -> QUEUED                 its task has begun, and waits for the store or for admission
+    QUEUED <-> PAUSED             it sleeps until its retry or its round is due
+    QUEUED -> RUNNING             its code executes, or awaits durable calls
+    any of those -> DRAINING      its code has ended or will never begin, and its leftover calls are stopped
+    DRAINING -> SETTLED           its last record has been made
+    QUEUED -> SETTLED             a branch stands down, as its fork has halted
+
+Once its run has left, it stays where it is, and nothing that it returns, raises or adds is recorded.
+"""
+
+import asyncio
+import contextvars
+import enum
+import inspect
+import sys
+from collections.abc import Callable
+
+from asyncflow.client.telemetry import Outcome
+from asyncflow.core import records as r
+from asyncflow.core.state import BRANCH, CALL, STATE, Node
+from asyncflow.errors import Skip, UsageError
+from asyncflow.logs import log
+from asyncflow.machine.context import CONTEXT
+from asyncflow.machine.signature import Signature
+from asyncflow.runtime.attempt import arguments, policy
+from asyncflow.runtime.attempt.admission import Admission
+from asyncflow.runtime.attempt.arguments import Refused
+from asyncflow.runtime.attempt.cancellation import Cancellation
+from asyncflow.runtime.attempt.portable import call_in
+from asyncflow.runtime.attempt.scope import Operations, Scope
+from asyncflow.runtime.replay import failures
+from asyncflow.runtime.run.run import OwnedRun
+from asyncflow.runtime.shared.introspection import awaited_by, is_locked_out
+
+
+class Phase(enum.IntEnum):
+    NEW, PAUSED, QUEUED, RUNNING, DRAINING, SETTLED = range(6)
+
+
+NEW, PAUSED, QUEUED, RUNNING, DRAINING, SETTLED = Phase
+TRANSITIONS = {
+    NEW: {QUEUED},
+    PAUSED: {QUEUED, DRAINING},
+    QUEUED: {PAUSED, RUNNING, DRAINING, SETTLED},
+    RUNNING: {DRAINING},
+    DRAINING: {SETTLED},
+    SETTLED: set(),
+}
+
+Ended = Callable[[Node, r.Record | None], None]
+"""Told of the record that settled the node, or None if a branch stood down before it began."""
+
+
+class Attempt(Scope):
+    phase = NEW
+    seat: Admission
+
+    def __init__(
+        self,
+        run: OwnedRun,
+        operations: Operations,
+        node: Node,
+        parent: Scope | None,
+        signature: Signature,
+        ended: Ended | None,
+        tag: str = "",
+        shared: r.Args = (),
+    ) -> None:
+        """`tag` is the task's name, where the path does not give it. `shared` follows a branch's item."""
+        if signature.task_list is not None and signature.task_list != run.task_list.name:
+            signature = operations.stand_in(signature)
+        self.run, self.operations, self.node, self.parent = run, operations, node, parent
+        self.depth = 0 if parent is None else parent.depth + 1
+        self.signature, self._ended, self._tag, self._shared = signature, ended, tag, shared
+        self.seat = Admission(run, signature)
+        self.calls = self.pending = None
+        self._cancellation: Cancellation | None = None
+
+    def start(self, context: contextvars.Context | None = None) -> None:
+        self.task = self.run.scheduler.spawn(self.node.path, self, self._execute(), context)
+
+    async def _execute(self) -> None:
+        run, node, signature, admission = self.run, self.node, self.signature, self.seat
+        services = run.services
+        self.phase, self._context = QUEUED, contextvars.copy_context()
+        value = error = observed = None
+        try:
+            if node.failures or node.round or node.cancelled or services.committer.queued > services.tuning.queue_bytes:
+                await self._prepare()
+            if not admission.enter_at_once():
+                await admission.enter(self._limit_key, lambda: self.idempotency_key)
+                if self._should_stand_down():
+                    admission.end()
+                    admission.leave_gate()
+                    return self._settle(None)
+            self.phase = RUNNING
+            CONTEXT.set(self)
+            if (ambient := sys.exception()) is not None:
+                self.ambient = ambient
+            if services.telemetry is not None:
+                carrier = None if self.parent else run.state.trace or {}
+                observed = services.telemetry.attempt_began(run.plan.name, signature.name, self, carrier)
+            if node.cancelled:
+                self.on_cancel()
+            args, kwargs = arguments.of(run, node, signature, self._shared)
+            if node.kind == STATE and run.plan.has_conditions and not node.children:
+                await self._check_when()
+            if signature.timeout is not None and self.task is not None:
+                admission.start_clock(self.task, signature.timeout, self._is_working)
+            if (slot := admission.pool_slot) is None or (signature.is_async and slot.on_loop):
+                value = await signature.fn(*args, **kwargs)
+            else:
+                value = await call_in(slot, admission.time_limit, self, args, kwargs)
+        except BaseException as raised:
+            if isinstance(raised, KeyboardInterrupt) or asyncio.current_task(services.loop) is not self.task:
+                raise  # the process is ending, or the coroutine of a dead loop is being closed
+            error = raised
+        self.phase = DRAINING
+        admission.end()
+        try:
+            if error is not None:
+                run.leave_if_loop_cancelled()
+            if observed is not None:
+                observed(self._outcome(error), error)
+            if (self.calls or node.renewed) and (forgotten := await self.open_calls().drain()) and error is None:
+                error = Refused(UsageError(f"the call {forgotten!r} was never awaited"))
+            if not run.has_left:
+                self._settle(self._success(value) if error is None else self._failure(error))
+        except Exception as fault:
+            run.broke(fault)
+        finally:
+            # The first refers to this frame, and the others to this attempt.
+            error = self.task = self.calls = self.pending = None
+            if signature.gated:
+                admission.leave_gate()
+
+    async def _prepare(self) -> None:
+        run, node = self.run, self.node
+        early = node.due is not None and node.due > run.services.clock.time()
+        if node.cancelled and not node.interrupted and (early or not node.children):
+            raise asyncio.CancelledError  # no code of its was in progress, so there is nothing to clean up
+        if node.parent or node.failures or node.looped is not None:
+            await run.journal.durable()
+        if not node.cancelled and (early or (run.services.draining and node.looped is not None and not node.children)):
+            self.phase = PAUSED
+            await run.pause(node)
+            self.phase = QUEUED
+        await run.services.committer.room()
+
+    def _is_working(self) -> bool:
+        return self.calls is not None and self.calls.is_working(self.task)
+
+    def _limit_key(self) -> bytes:
+        if (per := self.signature.task.per) is None:
+            return b""
+        bound = self.signature.bind(*arguments.of(self.run, self.node, self.signature, self._shared))
+        return self.run.services.codec.loose(per(*bound.args, **bound.kwargs))
+
+    def _should_stand_down(self) -> bool:
+        node = self.node
+        if node.kind != BRANCH or node.children or node.failures or node.cancelled or node.looped is not None:
+            return False
+        barrier = self.run.state.nodes[node.parent].barrier
+        return self.run.services.draining or (barrier is not None and barrier.halted)
+
+    async def _check_when(self) -> None:
+        run, node = self.run, self.node
+        first_time = not (node.creator or node.looped is not None or run.state.origin)
+        declared = run.plan.machine.states.get(node.task) if first_time else None
+        if declared is not None and declared.when is not None:
+            verdict = declared.when(*arguments.of(run, node, self.signature, ())[0])
+            if not (await verdict if inspect.isawaitable(verdict) else verdict):
+                raise Skip
+
+    # Its end.
+
+    def _outcome(self, error: BaseException | None) -> Outcome:
+        if self.run.has_left:
+            return "suspended"
+        if isinstance(error, asyncio.CancelledError) and self.node.cancelled:
+            return "cancelled"
+        return "done" if error is None else "skipped" if isinstance(error, Skip) else "failed"
+
+    def _success(self, value: object) -> r.Record:
+        growth = None
+        if self.pending is not None:
+            if conflict := self.pending.conflict():
+                return self._failure(Refused(conflict))
+            growth = self.pending.growth
+        try:
+            return policy.success(self.node, self.signature, value, growth, self._tag, self.run.services.clock)
+        except policy.Unfit as unfit:
+            return self._failure(Refused(unfit.naming(self.state)))
+
+    def _failure(self, error: BaseException) -> r.Record:
+        run, calls, limit = self.run, self.calls, self.seat.time_limit
+        ending = policy.Ending(
+            self.state,
+            error.args[0] if isinstance(error, Refused) else error,
+            is_final=isinstance(error, Refused),
+            timed_out=limit is not None and limit.expired,
+            answers=calls.made_on_account_of(failures.related(error)) if calls else set(),
+            in_time=set(calls.in_time if calls else ()),
+            tag=self._tag,
+        )
+        now = run.services.clock.time()
+        record = policy.failure(run.state, self.node, run.plan, self.signature, ending, now)
+        if isinstance(record, r.Retrying):
+            message = "run %r: state %r failed with %s, and is tried again in %.3g s"
+            log.info(message, run.id, self.state, record.failure.type, record.due - now)
+        return record
+
+    def _settle(self, record: r.Record | None) -> None:
+        self.phase = SETTLED
+        if self._cancellation is not None:
+            self._cancellation.stop()
+        self.run.scheduler.retire(self.node.path)
+        if record is None:
+            assert self._ended is not None
+            self._ended(self.node, None)
+        else:
+            goes_on = type(record) is r.Retrying or type(record) is r.Looped
+            self.run.record(record, self.node, self._start_next if goes_on else self._ended)
+
+    def _start_next(self, node: Node, record: r.Record) -> None:
+        run = self.run
+        successor = Attempt(
+            run, self.operations, node, self.parent, self.signature, self._ended, self._tag, self._shared
+        )
+        successor.start(self._context)
+
+    # As a `Caller`.
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase >= DRAINING
+
+    @property
+    def cancel_delivered(self) -> bool:
+        return self._cancellation is not None and self._cancellation.delivered
+
+    # As a member of its run's scheduler.
+
+    def on_cancel(self, refused: bool = False) -> None:
+        if self.phase is RUNNING:
+            self._cancellation = self._cancellation or Cancellation(self.open_calls(), self.seat.release_slots)
+            self._cancellation.check(refused)
+        elif self.phase is PAUSED or (self.phase is QUEUED and not (self.node.children or self.node.interrupted)):
+            assert self.task is not None
+            self.task.cancel()
+
+    def is_idle(self) -> bool:
+        if self.seat.waits_for_limit:
+            return (awaited := awaited_by(self.task)) is not None and not awaited.done()
+        if self.phase is PAUSED:
+            return self.run.timers.is_paused(self.node.path)
+        owed_a_cancel = self._cancellation is not None and self._cancellation.is_overdue_soon
+        return self.calls is not None and not owed_a_cancel and self.calls.is_idle()
+
+    def stop(self) -> None:
+        if self._cancellation is not None:
+            self._cancellation.stop()
+        if self.calls is not None:
+            self.calls.stop()
+
+    # For a worker whose slots are deadlocked.
+
+    def is_queued_midway(self) -> bool:
+        """Whether it queues for a slot, though it or its caller has begun and so may hold a lock."""
+        return self.seat.waits_for_slot and (self.phase is RUNNING or self.node.kind == CALL or self.depth > 2)
+
+    def yield_slot_if_locked_out(self) -> None:
+        if self.task is not None and is_locked_out(self.task):
+            self.seat.yield_slot()

@@ -1,0 +1,246 @@
+"""What a piece of user code sees as the run around it. Attempts and the sources of forks are scopes."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import hashlib
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from datetime import datetime
+from typing import Any, Protocol
+
+from asyncflow.clock import Duration
+from asyncflow.core import records as r
+from asyncflow.core.names import ADDED, root_of, show
+from asyncflow.core.names import BRANCH as BRANCH_MARK
+from asyncflow.core.state import BRANCH, JOIN, Node
+from asyncflow.errors import UsageError
+from asyncflow.machine.context import Call, ForkResults, History
+from asyncflow.machine.event import Event
+from asyncflow.machine.fork import Fork
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.signature import Signature
+from asyncflow.machine.task import Task
+from asyncflow.runtime.attempt.growth import Identify, Pending
+from asyncflow.runtime.replay.caller import Seat
+from asyncflow.runtime.replay.calls import Calls
+from asyncflow.runtime.run.run import OwnedRun
+
+When = Duration | datetime
+
+
+class Operations(Protocol):
+    """The things that a state can await. They start attempts in their turn, so this is the one true recursion."""
+
+    def call(
+        self, scope: Scope, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None
+    ) -> Call: ...
+    def fork(self, scope: Scope, fork: Fork[Any], key: str | None) -> ForkResults: ...
+    def sleep(self, scope: Scope, until: When, key: str | None) -> Call: ...
+    def now(self, scope: Scope) -> Call: ...
+    def wait(
+        self, scope: Scope, events: list[Event[Any]], timeout: When | None, fresh: bool, key: str | None
+    ) -> Call: ...
+    def timeout(self, scope: Scope, limit: When, key: str | None) -> AbstractAsyncContextManager[None]: ...
+    def child(
+        self, scope: Scope, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None
+    ) -> Call: ...
+    def history(self, run: OwnedRun) -> History: ...
+    def revive(self, scope: Scope, call: Node) -> None: ...
+
+    def stand_in(self, signature: Signature) -> Signature:
+        """What is executed here in place of a task that belongs to another task list."""
+
+
+class Scope(abc.ABC):
+    """Most attempts make no calls and add nothing, so all that is made on first use."""
+
+    run: OwnedRun
+    node: Node
+    parent: Scope | None
+    operations: Operations
+    signature: Signature
+    depth: int
+    seat: Seat
+    task: asyncio.Task[None] | None = None
+    ambient: BaseException | None = None
+    calls: Calls | None = None
+    pending: Pending | None = None
+
+    @property
+    @abc.abstractmethod
+    def has_ended(self) -> bool:
+        """Whether its code has."""
+
+    @abc.abstractmethod
+    def on_cancel(self, refused: bool = False) -> None: ...
+
+    def open_calls(self) -> Calls:
+        if self.calls is None:
+            self.calls = Calls(self)
+            if self.has_ended:
+                self.calls.close()
+        return self.calls
+
+    def open_pending(self, function: str) -> Pending:
+        if self.has_ended and not self.run.has_left:
+            raise UsageError(f"{function}() was called after state {self.state!r} had ended")
+        if self.node.kind == JOIN:
+            raise UsageError(f"the source of {self.state!r} cannot add or emit, as a rerun may not read it again")
+        if self.pending is None:
+            self.pending = Pending(self.run, self.state)
+        return self.pending
+
+    def lineage(self) -> list[Scope]:
+        scopes = [self]
+        while parent := scopes[-1].parent:
+            scopes.append(parent)
+        return scopes
+
+    def is_in_branch(self) -> bool:
+        """Whether a branch encloses it more nearly than a fork's source does, here or in the run that it works for."""
+        nearest, origin = self._nearest_fork(), self.run.state.origin
+        return nearest.node.kind == BRANCH if nearest else bool(origin and origin.in_branch)
+
+    def _nearest_fork(self) -> Scope | None:
+        return next((scope for scope in self.lineage() if scope.node.kind in (BRANCH, JOIN)), None)
+
+    def identity_of(self, item: object) -> bytes | None:
+        """For a fork's source: what tells its items apart, if anything does."""
+        return None
+
+    def identify_in_join(self) -> Identify | None:
+        """How the nearest enclosing join tells items apart. None if that is in the run which this one works for."""
+        if not self.is_in_branch():
+            raise UsageError(f"add_branch() was called in state {self.state!r}, which is not inside a fork's branch")
+        branch = self._nearest_fork()
+        return branch.parent.identity_of if branch and branch.parent else None
+
+    # As a `Caller`.
+
+    @property
+    def cancel_delivered(self) -> bool:
+        return False
+
+    def is_corrected(self) -> bool:
+        return any(scope.node.corrected for scope in self.lineage())
+
+    def checks_calls(self) -> bool:
+        return not (self.node.cancelled or self.is_corrected())
+
+    def revive(self, call: Node) -> None:
+        self.operations.revive(self, call)
+
+    def on_wait_ended(self, wait: Node, seq: int) -> None:
+        if self.calls is not None:
+            self.calls.wait_ended(wait, seq)
+
+    # For user code.
+
+    @property
+    def run_id(self) -> str:
+        origin = self.run.state.origin
+        return origin.run_id if origin else self.run.id
+
+    @property
+    def state(self) -> str:
+        path, origin = self.node.path, self.run.state.origin
+        return origin.state + show(path.removeprefix(root_of(path))) if origin else show(path)
+
+    @property
+    def attempt(self) -> int:
+        return self.node.failures + 1
+
+    @property
+    def idempotency_key(self) -> str:
+        state = self.run.state
+        parts: list[object] = [state.origin.key if state.origin else state.nonce]
+        for scope in self.lineage():
+            node = scope.node
+            place: object = node.path[len(node.parent) :]
+            # A branch may run before its item is stored, and a source may give another item after a crash.
+            if node.kind == BRANCH and node.identity is not None:
+                place = node.identity
+            elif node.kind == BRANCH and BRANCH_MARK + ADDED not in str(place):
+                place = place, node.args
+            parts += place, node.round
+        return hashlib.blake2b(r.encode(parts), digest_size=16).hexdigest()
+
+    @property
+    def cancelled(self) -> bool:
+        return self.node.cancelled and (self.cancel_delivered or not self.run.has_left)
+
+    @property
+    def history(self) -> History:
+        self._only_at_home("current().history")
+        return self.operations.history(self.run)
+
+    def call(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call:
+        return self.operations.call(self, task, args, kwargs, key)
+
+    def fork(self, fork: Fork[Any], key: str | None) -> ForkResults:
+        return self.operations.fork(self, fork, key)
+
+    def sleep(self, until: When, key: str | None) -> Call:
+        return self.operations.sleep(self, until, key)
+
+    def now(self) -> Call:
+        return self.operations.now(self)
+
+    def wait(self, events: list[Event[Any]], timeout: When | None, fresh: bool, key: str | None) -> Call:
+        self._only_at_home("wait()")
+        if self.pending is not None:
+            self.pending.check_wait(events)
+        return self.operations.wait(self, events, timeout, fresh, key)
+
+    def timeout(self, limit: When, key: str | None) -> AbstractAsyncContextManager[None]:
+        return self.operations.timeout(self, limit, key)
+
+    def child(self, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
+        return self.operations.child(self, machine, input, id, key)
+
+    def keyed(self, name: str) -> AbstractContextManager[None]:
+        if asyncio._get_running_loop() is not self.run.services.loop:
+            raise UsageError(f"state {self.state!r} used keyed() off the runtime's loop, where it can make no calls")
+        return self.open_calls().keys.keyed(name, self.state)
+
+    def patched(self, name: str) -> bool:
+        if self.has_ended or self.run.has_left:
+            raise asyncio.CancelledError
+        calls = self.open_calls()
+        calls.asked_about(name)
+        if name not in (self.node.patches or ()):
+            self.run.record(r.Patched(self.node.path, name, not calls.is_replaying()))
+        return (self.node.patches or {})[name]
+
+    def progress(self, value: object) -> None:
+        # What comes before a recorded call was reported the first time.
+        if not (self.has_ended or (self.node.children and self.open_calls().is_replaying())):
+            path, services = self.state if self.run.state.origin else self.node.path, self.run.services
+            record = r.Reported(path, services.codec.loose(value))
+            if asyncio._get_running_loop() is services.loop:
+                self.run.report(record)
+            else:
+                services.loop.call_soon_threadsafe(self.run.report, record)
+
+    def resource(self, kind: object) -> Any:
+        resources = self.run.services.settings.resources
+        if kind not in resources:
+            name = getattr(kind, "__qualname__", kind)
+            raise UsageError(f"state {self.state!r} asks for the resource {name}; pass it in Runtime(resources=...)")
+        return resources[kind]
+
+    def _only_at_home(self, what: str) -> None:
+        if self.run.state.origin:
+            raise UsageError(f"state {self.state!r} runs on another task list than its run, so it cannot use {what}")
+
+    def add_branch(self, task: Task[..., Any], args: tuple[Any, ...]) -> None:
+        self.open_pending("add_branch").add_branch(task, args, self.identify_in_join())
+
+    def add_state(
+        self, name: str, task: Task[..., Any], args: tuple[Any, ...], needs: tuple[str, ...], output: str
+    ) -> None:
+        self.open_pending("add_state").add_state(name, task, args, needs, output)
+
+    def emit(self, event: Event[Any], value: object) -> None:
+        self.open_pending("emit").emit(event, value)

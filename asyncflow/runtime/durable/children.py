@@ -1,0 +1,195 @@
+"""Child runs.
+
+A child is created only once its parent's record of it is durable, and creating it twice is harmless.
+The store mails the parent whenever the child ends. The mail is only a hint: the parent reads the
+outcome from the child's history, as it also does on every rerun.
+"""
+
+import asyncio
+import functools
+from typing import Any
+
+import msgspec
+
+from asyncflow.client.cancelling import cancel_child
+from asyncflow.client.committer import back_off
+from asyncflow.client.connection import fresh_id
+from asyncflow.client.repairs import repair
+from asyncflow.client.run import result_of
+from asyncflow.core import records as r
+from asyncflow.core.names import INPUT, show, storable
+from asyncflow.core.state import CHILD, FAILED, OPEN, Node
+from asyncflow.errors import EncodingError, RunConflict, RunFinished, StoreError, UsageError
+from asyncflow.machine.context import Call
+from asyncflow.machine.machine import Machine
+from asyncflow.machine.plan import Plan
+from asyncflow.runtime.attempt.scope import Scope
+from asyncflow.runtime.replay import values
+from asyncflow.runtime.replay.calls import Calls
+from asyncflow.runtime.run import reasons
+from asyncflow.runtime.run.run import OwnedRun
+from asyncflow.stores.protocol import UNLISTED
+from asyncflow.waiting import resolve
+
+
+def child(scope: Scope, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
+    calls = scope.open_calls()
+    name, data, plan = calls.run.services.catalogue.prepare(machine, input)
+    path = calls.reserve(f"child:{name}", key)
+    return calls.promise(path, _child(calls, r.Spawned(path, name, (data,), id), plan, key is None))
+
+
+async def _child(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bool) -> Any:
+    node, outcome = await spawn(calls, spawned, plan, compare)
+    if node.status == FAILED:
+        raise values.error(calls, node.path, msgspec.structs.replace(outcome.failure, data=None), ())
+    try:
+        return result_of(outcome, plan, calls.run.services.codec)
+    except EncodingError as error:
+        raise calls.run.block(reasons.stale(node.path, error)) from None
+
+
+async def spawn(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bool) -> tuple[Node, Any]:
+    """The call's node, and the record that ended it."""
+    run, codec = calls.run, calls.run.services.codec
+    node = await calls.enter(spawned, CHILD)
+    path = spawned.path
+    if node is None:
+        run.record(spawned)
+        node = run.state.nodes[path]
+    elif compare or (node.status == OPEN and node.repaired):
+        stored = node.args or (await run.recall(node.added, r.Spawned)).args
+        same = codec.form(plan.types[INPUT]).same if plan else codec.same
+        if not same(stored[0], spawned.args[0]):
+            if node.status == OPEN and node.repaired:
+                run.record(r.Corrected(path, spawned.args))
+            elif not (node.corrected or calls.caller.is_corrected()):
+                raise calls.mismatch(path, "its input is not the one that was recorded")
+    calls.resume(node, ChildRun(run, node, calls).start)
+    return node, await calls.outcome(node, calls.expect(node, functools.partial(run.outcome_of, node)))
+
+
+class ChildRun:
+    """The parent's side of one child."""
+
+    _news: asyncio.Future[None] | None = None
+    _resting = _watching = False
+    _completion: r.Closed | None = None
+
+    def __init__(self, run: OwnedRun, node: Node, calls: Calls | None) -> None:
+        self._run, self._node, self._calls = run, node, calls
+        self._connection = run.services.connection
+
+    def start(self) -> None:
+        run = self._run
+        self._id = run.state.child_id(self._node)
+        run.watch_child(self._id, self._on_end)
+        run.scheduler.spawn(self._node.path, self, run.guarded(self._follow))
+
+    def _on_end(self, completion: r.Closed | None) -> None:
+        if completion is None:
+            self._look_again()
+        else:
+            self._completion = completion  # which spares reading it back
+
+    def _look_again(self) -> None:
+        if self._news is not None:
+            self._resting = False
+            resolve(self._news)
+
+    on_cancel = _look_again
+
+    def on_wait_ended(self, wait: Node, seq: int) -> None:
+        raise AssertionError("a child run has no waits in its parent")
+
+    def is_idle(self) -> bool:
+        return self._resting
+
+    def stop(self) -> None:
+        self._run.unwatch_child(self._id, self._on_end)
+
+    async def _follow(self) -> None:
+        run, node, tries = self._run, self._node, 0
+        await run.journal.durable()
+        while True:
+            self._news = run.services.loop.create_future()
+            try:
+                record = await self._look()
+            except StoreError as error:
+                await back_off(error, tries := tries + 1)
+                continue
+            if record is not None:
+                break
+            self._resting = not self._news.done()
+            run.check_rest()
+            await self._news
+        if not run.has_left:
+            run.scheduler.retire(node.path)
+            self.stop()
+            run.record(record, node, self._calls.ended if self._calls else None)
+
+    async def _look(self) -> r.Record | None:
+        """The record that ends the call, or None if the child goes on."""
+        connection, node, id = self._connection, self._node, self._id
+        cancelled = node.cancelled
+        plan = self._run.services.catalogue.by_name.get(node.task)
+        if not self._watching:
+            if cancelled and not await connection.store.get([id]):
+                return r.Stopped(node.path)
+            assert node.args is not None
+            started = r.Started(node.task, node.args[0], plan is not None, fresh_id(), None, self._run.id)
+            try:
+                created = await connection.start(id, started, plan)
+                if not created and node.child_id:
+                    # An application may have committed it only just after that try to register as its watcher.
+                    created = await connection.start(id, started, plan)
+            except RunConflict as conflict:
+                return r.Stopped(node.path) if cancelled else self._failed("RunConflict", str(conflict))
+            self._watching = True
+            if created and not cancelled:
+                return None
+        if cancelled:
+            await (
+                self._run.journal.durable()
+            )  # or after a crash the call would find its child cancelled, and not know why
+            await cancel_child(connection, self._run.id, id, node)
+            if self._run.state.forced:
+                return r.Stopped(node.path)
+        closed = self._completion or await connection.ending(await connection.row(id))
+        if closed is None:
+            return None
+        if closed.status == "completed" and node.parent:
+            # Even if a cancel came too late, or a retry of the caller would do the child's work again.
+            return r.Returned(node.path, closed.outputs, closed.single, closed.growth)
+        if node.cancelled:
+            return self._stopped(closed) if cancelled else None
+        if closed.failure is None and node.resumed and closed.by == self._run.id:
+            return await self._repair(r.Resumed(closed.by), closed)
+        if closed.failure is None:
+            return self._failed("RunCancelled", f"the child run {id!r} was cancelled")
+        if node.repaired and node.failure is not None and node.failure.repairs == closed.repairs:
+            return await self._repair(r.Retried(force=node.forced), closed)
+        return r.Failed(node.path, msgspec.structs.replace(closed.failure, repairs=closed.repairs))
+
+    def _stopped(self, closed: r.Closed) -> r.Stopped | None:
+        node = self._node
+        if not node.parent:
+            return r.Stopped(node.path)
+        if closed.status == "failed":
+            return None  # it has yet to read the cancel, which must not still be on its way when the call goes on
+        # One that has cleaned up begins afresh: as a new run, or under the id that it was given.
+        resumable = closed.by == self._run.id and (not closed.undone or node.child_id is not None)
+        return r.Stopped(node.path, resumable, closed.undone and UNLISTED in node.task)
+
+    async def _repair(self, record: r.Retried | r.Resumed, closed: r.Closed) -> r.Record | None:
+        connection, id = self._connection, self._id
+        try:
+            await repair(connection, id, record, self._run.services.catalogue.by_name.get(self._node.task))
+        except (UsageError, RunFinished) as refusal:
+            if await connection.ending(await connection.row(id)) != closed:
+                return await self._look()  # someone else has mended it meanwhile
+            return self._failed("UsageError", str(refusal), closed.repairs)
+        return None
+
+    def _failed(self, type: str, message: str, repairs: int | None = None) -> r.Failed:
+        return r.Failed(self._node.path, r.Failure(type, storable(message), "", show(self._node.path), repairs=repairs))

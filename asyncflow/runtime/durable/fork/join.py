@@ -1,0 +1,224 @@
+"""A fork in progress: it starts branches as there is room, and closes the barrier after the last.
+
+- Only a window of branches is in memory: its `limit`, or what `ForkWindows` gives it.
+- A branch frees its place when it returns, unless the store has fallen behind.
+- One that a branch added starts only once that is durable.
+- The join settles only when no branch is executing and its source has been closed.
+"""
+
+import contextvars
+import functools
+from collections import deque
+from typing import Protocol
+
+from asyncflow.core import records as r
+from asyncflow.core.names import ADDED, show
+from asyncflow.core.names import BRANCH as BRANCH_MARK
+from asyncflow.core.state import BRANCH, OPEN, Node
+from asyncflow.machine.signature import Signature
+from asyncflow.runtime.attempt.attempt import Attempt
+from asyncflow.runtime.attempt.scope import Scope
+from asyncflow.runtime.durable.fork.pace import Pace
+from asyncflow.runtime.durable.fork.source import Given, Source
+
+
+class Consumer(Protocol):
+    def add_result(self, seq: int, outcome: r.Done | r.Failed) -> None: ...
+    def failed_to_read(self, error: BaseException) -> None: ...
+
+    def backlog(self) -> int:
+        """How many results wait to be consumed."""
+
+
+class Join:
+    _stepping = _stalled = _settled = False
+    _durable_growth = _running = _ended = 0
+
+    def __init__(
+        self, caller: Scope, node: Node, signature: Signature, given: Given | None, consumer: Consumer | None
+    ) -> None:
+        """With nothing `given`, it only sees a cancelled join's branches to their end."""
+        assert node.barrier is not None
+        self._run, self._calls, self._node, self._barrier = caller.run, caller.open_calls(), node, node.barrier
+        self._signature, self._consumer, self._limit = signature, consumer, given.limit if given else None
+        self._source = Source(self, caller, node, signature, given)
+        self._windows, self._pace = self._run.windows(caller.depth), Pace(self._limit)
+        self._prefix = node.path + BRANCH_MARK
+        self._recorded: deque[Node] = deque()
+
+    def start(self) -> None:
+        run, node = self._run, self._node
+        self._context = contextvars.copy_context()
+        run.scheduler.enter(node.path, self)
+        self._windows.enter()
+        if not self._limit:
+            self._windows.favour_if_free(self)
+        recorded = [child for child in run.state.children(node) if child.kind == BRANCH and child.status == OPEN]
+        self._recorded += recorded if self._barrier.exhausted else self._source.start(recorded)
+        self._note_growth()
+        self.step_soon()
+
+    # Questions.
+
+    def _is_halted(self) -> bool:
+        return self._node.cancelled or self._barrier.halted or self._source.error is not None
+
+    def room(self) -> int:
+        if self._stalled or self._run.services.draining or self._is_halted():
+            return 0
+        width = self._limit or self._windows.width(self)
+        if self._consumer is not None and self._consumer.backlog() > width:
+            return 0
+        return width - self._running - len(self._source.items)
+
+    def is_wide(self) -> bool:
+        return self._barrier.pulled + self._barrier.admitted >= self._run.services.tuning.wide_fork
+
+    # Starting branches.
+
+    def step_soon(self) -> None:
+        if not self._stepping:
+            self._stepping = True
+            self.schedule_step() if self._limit else self._windows.schedule(self)
+
+    def schedule_step(self) -> None:
+        self._run.services.loop.call_soon(self._run.guard, self._step, context=self._context)
+
+    def _step(self) -> None:
+        self._stepping = False
+        run, source, barrier, halted = self._run, self._source, self._barrier, self._is_halted()
+        if self._settled or run.has_left:
+            return
+        if not self._limit:
+            self._windows.favour_if_free(self)
+        if self._ended:
+            self._keep_pace()
+        self.pull()
+        self._resume_recorded(halted)
+        if self._durable_growth > barrier.admitted and (room := self.room()) > 0:
+            self._admit(min(self._durable_growth - barrier.admitted, room))
+        source.halt() if halted else source.go_on()
+        if run.services.draining and (self._recorded or barrier.queue or not barrier.exhausted or not self._running):
+            run.hold_back()
+        if not (self._running or self._recorded or source.is_reading):
+            self._close()
+        run.check_rest()
+
+    def _keep_pace(self) -> None:
+        run, now = self._run, self._run.services.loop.time()
+        self._pace.note(self._ended, run.state.seq, run.journal.stored, now)
+        if not self._stalled and self._pace.is_ahead(now):
+            self._stalled = True
+            run.journal.after(self._caught_up)
+
+    def _caught_up(self) -> None:
+        self._stalled = False
+        self.step_soon()
+
+    def release(self, branch: Node) -> None:
+        self._recorded.append(branch)
+        self.step_soon()
+
+    def _resume_recorded(self, halted: bool) -> None:
+        while self._recorded and (halted or self.room() > 0):
+            branch = self._recorded.popleft()
+            # After a failure, only branches that had begun go on to their end.
+            if branch.cancelled or not halted or (branch.children and not self._barrier.reached):
+                self._launch(branch, branch.path.startswith(ADDED, len(self._prefix)))
+
+    def pull(self) -> None:
+        """Record what the source has read, and begin its branches."""
+        barrier, nodes, prefix = self._barrier, self._run.state.nodes, self._prefix
+        if self._node.cancelled or barrier.halted or (pulled := self._source.take()) is None:
+            return
+        first = barrier.pulled
+        self._run.record(pulled)
+        for number in range(first, barrier.pulled):
+            self._launch(nodes[f"{prefix}{number}"], False)
+
+    def _admit(self, count: int) -> None:
+        first = self._barrier.admitted
+        self._run.record(r.Pulled(self._node.path, [], False, count))
+        for number in range(first, self._barrier.admitted):
+            self._launch(self._run.state.nodes[f"{self._prefix}{ADDED}{number}"], True)
+
+    def _launch(self, branch: Node, added: bool) -> None:
+        run, source, is_own = self._run, self._source, branch.task == self._node.task
+        signature = self._signature if is_own else run.plan.find(branch.task)
+        if signature is None:
+            run.block(run.plan.lacks(branch.task))
+        elif not run.has_left:
+            tag, shared = "" if is_own else signature.name, () if added else self._node.args or ()
+            self._running += 1
+            Attempt(run, source.operations, branch, source, signature, self._branch_ended, tag, shared).start()
+
+    # Their ends, and its own.
+
+    def _branch_ended(self, branch: Node, record: r.Record | None) -> None:
+        barrier = self._barrier
+        self._running -= 1
+        self._ended += 1
+        is_result = branch.path not in self._run.state.nodes or barrier.is_newest(branch.settled)
+        if is_result and self._consumer is not None:
+            self._consumer.add_result(branch.settled, record)  # type: ignore[arg-type]
+        if barrier.grown > self._durable_growth:
+            self._note_growth()
+        if not self._stepping:
+            self.step_soon()
+
+    def _note_growth(self) -> None:
+        self._run.journal.after(functools.partial(self._growth_is_durable, self._barrier.grown))
+
+    def _growth_is_durable(self, grown: int) -> None:
+        if grown > self._durable_growth:
+            self._durable_growth = grown
+            self.step_soon()
+
+    def _close(self) -> None:
+        node, barrier, error = self._node, self._barrier, self._source.error
+        record: r.Record | None = None
+        if node.cancelled:
+            record = r.Stopped(node.path)
+        elif barrier.reached or (
+            barrier.drained and not barrier.failed and (barrier.tolerant or barrier.quorum is None)
+        ):
+            record = r.Done(node.path, b"null")
+        elif barrier.halted or barrier.drained:
+            record = self._failure()
+        elif error is None:
+            return
+        self._settled = True
+        self._run.scheduler.retire(node.path)
+        self._windows.leave(self)
+        if record is not None:
+            self._run.record(record, node, self._calls.ended)
+        elif error is not None:
+            # The source's error is its reader's own. The join stays open for the next attempt.
+            if self._consumer is not None:
+                self._consumer.failed_to_read(error)
+            self._calls.ended(node, None)
+
+    def _failure(self) -> r.Failed:
+        node, barrier, state = self._node, self._barrier, self._run.state
+        reopen = tuple(child.path for child in state.children(node) if child.abandoned)
+        if barrier.failed:
+            first = state.nodes[barrier.failed[0]]
+            assert first.failure is not None
+            return r.Failed(node.path, first.failure, reopen, task=first.task if first.task != node.task else "")
+        message = f"the fork needs {barrier.quorum} successes, but had only {barrier.successes} branches"
+        return r.Failed(node.path, r.Failure("QuorumNotReached", message, "", show(node.path)), reopen)
+
+    # As a member of its run's scheduler.
+
+    def on_cancel(self) -> None:
+        self.step_soon()
+
+    def on_wait_ended(self, wait: Node, seq: int) -> None:
+        self._source.on_wait_ended(wait, seq)
+
+    def is_idle(self) -> bool:
+        return not (self._stepping or self._stalled) and self._source.is_idle()
+
+    def stop(self) -> None:
+        if self._source.calls is not None:
+            self._source.calls.stop()

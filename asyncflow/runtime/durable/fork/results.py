@@ -1,0 +1,343 @@
+"""A fork as its caller sees it: a list to await, or results to iterate.
+
+Results are held only until they are handed over. On a rerun they are read back from the history.
+"""
+
+import asyncio
+import contextvars
+import functools
+import weakref
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, MappingView, Sequence
+from types import NoneType
+from typing import Any
+
+from asyncflow.core import records as r
+from asyncflow.core.barrier import count, noted
+from asyncflow.core.names import FORK, branch_place, show
+from asyncflow.core.state import DONE, FAILED, JOIN, OPEN, STOPPED, Node
+from asyncflow.errors import EncodingError, UsageError
+from asyncflow.logs import about, log
+from asyncflow.machine.context import Call
+from asyncflow.machine.fork import Fork
+from asyncflow.machine.signature import Signature
+from asyncflow.runtime.attempt.scope import Scope
+from asyncflow.runtime.durable.fork import items
+from asyncflow.runtime.durable.fork.join import Consumer, Join
+from asyncflow.runtime.durable.fork.source import Given
+from asyncflow.runtime.replay import values
+from asyncflow.runtime.replay.order import Waiter
+from asyncflow.runtime.run import reasons
+
+_TURN = 5000
+
+BranchEnd = r.Done | r.Failed
+
+
+class ForkCall:
+    _begun = _caught_up = False
+    error: BaseException | None = None
+    join: Join | None = None
+    places: list[int] | None = None
+    """For each branch, the place of its item in today's list, if that is in another order than the recorded one."""
+    node: Node
+
+    def __init__(self, scope: Scope, fork: Fork[Any], key: str | None) -> None:
+        self._scope, self.run, self._identity, self._limit = scope, scope.run, fork.identity, fork.limit
+        calls, signature = self.calls, self.signature = scope.open_calls(), scope.run.plan.signature(fork.task)
+        signature.check(1 + len(fork.shared))
+        shared, given = signature.encode(fork.shared, 1), fork.items
+        self._unordered = isinstance(given, set | frozenset)
+        if isinstance(given, set | frozenset):
+            given = sorted(given, key=self._set_order(given))
+        elif isinstance(given, list | dict | deque | MappingView):
+            given = list(given)  # what the caller does to it from now on is no matter
+        self._items = given
+        size = None if (listed := self._as_sequence()) is None else len(listed)
+        path = calls.reserve(FORK + signature.name, key)
+        calls.promise(path, None)
+        self._forked = r.Forked(
+            path, signature.name, shared, fork.return_exceptions, fork.quorum, size, fork.task.harmless
+        )
+        self._compare = key is None
+
+    def _set_order(self, items: Any) -> Any:
+        natural = {type(item) for item in items} in ({int}, {str})
+        return None if natural else self.run.services.codec.loose
+
+    async def open(self, as_list: bool) -> Node:
+        if self._begun:
+            raise UsageError(f"state {self.calls.caller.state!r} used one fork twice; keep its result instead")
+        self._begun = True
+        calls, run, forked = self.calls, self.run, self._forked
+        node = await calls.enter(forked, JOIN, self._has_recorded_items)
+        if node is None:
+            if as_list and self._unordered and self.signature.result.annotation not in (None, NoneType):
+                raise UsageError(
+                    f"state {calls.caller.state!r} awaits a fork of {forked.task!r} over a set, whose results could "
+                    f"not be paired with its items; pass sorted(items), or loop over the fork with `async for`"
+                )
+            run.record(forked)
+            node = run.state.nodes[forked.path]
+        else:
+            assert node.barrier is not None
+            if (node.barrier.tolerant, node.barrier.quorum) != (forked.tolerant, forked.quorum):
+                raise calls.mismatch(node.path, "its return_exceptions or quorum is not the one that was recorded")
+            if self._compare:
+                stored = node.args if node.args is not None else (await run.recall(node.added, r.Forked)).args
+                values.compare(calls, node, (stored, ()), (forked.args, ()), self.signature, 1)
+            if node.status == OPEN and node.repaired and calls.caller.is_corrected():
+                run.record(r.Corrected(node.path, node.args))  # so that its source is read again
+            await self._compare_items(node)
+        self.node = node
+        return node
+
+    def _as_sequence(self) -> Sequence[Any] | None:
+        return self._items if isinstance(self._items, list | tuple | range) and self._identity is None else None
+
+    async def _has_recorded_items(self, node: Node) -> bool:
+        """Only a list can be looked at without using it up."""
+        assert node.barrier is not None
+        listed = self._as_sequence()
+        return listed is None or await items.line_up(self.run, node.barrier, self.signature.form(0), listed) is not None
+
+    async def _compare_items(self, node: Node) -> None:
+        """A source that the join will read no further is read here instead."""
+        given, barrier, form, listed = self._items, node.barrier, self.signature.form(0), self._as_sequence()
+        assert barrier is not None
+        if self._identity is not None or isinstance(given, AsyncIterable):
+            return
+        if node.status == OPEN and not (barrier.exhausted or node.cancelled):
+            if node.matched and listed and (order := await items.line_up(self.run, barrier, form, listed)):
+                self.places, self._items = order, [listed[place] for place in order]
+            return
+        difference = await items.read_again(self.run, barrier, form, given)
+        self._caught_up = difference is None and isinstance(given, Iterator)
+        if difference is not None and listed is not None and (barrier.exhausted or node.matched):
+            self.places = await items.line_up(self.run, barrier, form, listed)
+        if difference is not None and self.places is None:
+            message = "run %r: the fork %r keeps its recorded results, though %s"
+            log.warning(message, self.run.id, show(node.path), difference, extra=about(self.run.id, show(node.parent)))
+
+    def start(self, consumer: Consumer) -> None:
+        given = Given(self._items, self._identity, self._limit, self._caught_up)
+        self.join = Join(self._scope, self.node, self.signature, given, consumer)
+        self.join.start()
+
+    def failed_to_read(self, error: BaseException) -> None:
+        self.error = error
+
+    def _signature_of(self, outcome: BranchEnd) -> Signature:
+        if not outcome.task:
+            return self.signature
+        signature = self.run.plan.find(outcome.task)
+        if signature is None:
+            raise self.run.block(self.run.plan.lacks(outcome.task))
+        return signature
+
+    def value(self, outcome: BranchEnd, streamed: bool = False) -> Any:
+        signature = self._signature_of(outcome)
+        if isinstance(outcome, r.Done):
+            return values.result(self.calls, self.node, signature, outcome)
+        error = values.error(self.calls, outcome.path, outcome.failure, signature.task.raises, streamed)
+        if isinstance(error, asyncio.CancelledError):
+            raise error
+        return error
+
+    def raise_if_failed(self) -> None:
+        if self.error is not None:
+            raise self.error
+        if self.node.status == FAILED and self.node.barrier and (failure := self.node.failure):
+            failed = self.node.barrier.failed
+            task = self.run.state.nodes[failed[0]].task if failed else ""
+            raises = self._signature_of(r.Failed("", failure, task=task)).task.raises
+            raise values.error(self.calls, self.node.path, failure, raises)
+
+    def gather(self) -> Call:
+        return Gathering(self).gather()
+
+    def stream(self) -> AsyncIterator[Any]:
+        return Streaming(self).results()
+
+
+class Gathering:
+    def __init__(self, call: ForkCall) -> None:
+        self._call = call
+        self._outcomes: tuple[list[bytes | BranchEnd | None], ...] = [], []
+        """Those of the source's items and those of added branches, each by number."""
+
+    def add_result(self, seq: int, outcome: BranchEnd) -> None:
+        added, number = branch_place(outcome.path)
+        outcomes = self._outcomes[added]
+        if number >= len(outcomes):
+            outcomes += [None] * (number + 1 - len(outcomes))
+        outcomes[number] = outcome.value if type(outcome) is r.Done and not outcome.task else outcome
+
+    def failed_to_read(self, error: BaseException) -> None:
+        self._call.failed_to_read(error)
+
+    def backlog(self) -> int:
+        return 0
+
+    async def gather(self) -> list[Any]:
+        call, calls = self._call, self._call.calls
+        node = await call.open(as_list=True)
+        assert node.barrier is not None
+        load = functools.partial(self._collect, node.barrier.outcomes, count(node.barrier.outcomes))
+        calls.resume(node, functools.partial(call.start, self))
+        results: list[Any] = await calls.outcome(node, calls.expect(node, load))
+        call.raise_if_failed()
+        return results
+
+    async def _collect(self, places: bytearray, earlier: int, _: object) -> list[Any]:
+        call, run = self._call, self._call.run
+        if call.node.status != DONE:
+            return []
+        for index in range(earlier):
+            seq = noted(places, index)
+            self.add_result(seq, run.reader.peek(seq) or await run.recall(seq))  # type: ignore[arg-type]
+        (outcomes, added), decode = self._outcomes, call.signature.result.decode
+        if call.places is not None:
+            placed = dict(zip(call.places, outcomes, strict=False))
+            outcomes[:] = [placed.get(place) for place in range(len(call.places))]
+        outcomes += added
+        added.clear()
+        outcomes.reverse()  # so that each is freed as it is decoded
+        results: list[Any] = []
+        try:
+            while outcomes:
+                for _ in range(min(len(outcomes), _TURN)):
+                    if (each := outcomes.pop()) is not None:
+                        results.append(decode(each) if isinstance(each, bytes) else call.value(each))
+                if outcomes:
+                    await asyncio.sleep(0)
+        except EncodingError as error:
+            raise run.block(reasons.stale(call.node.path, error)) from None
+        return results
+
+
+class Streaming:
+    _waiter: Waiter | None = None
+    _next = _bytes = 0
+    _asking = False
+    _stop_at: int | None = None
+
+    def __init__(self, call: ForkCall) -> None:
+        self._call, self._calls, self._run = call, call.calls, call.run
+        self._held: dict[int, BranchEnd] = {}
+
+    def add_result(self, seq: int, outcome: BranchEnd) -> None:
+        if self._bytes < self._run.services.tuning.held_bytes:
+            self._held[seq] = outcome
+            self._bytes += len(getattr(outcome, "value", ""))
+        self._run.journal.after(self.feed)
+
+    def failed_to_read(self, error: BaseException) -> None:
+        self._call.failed_to_read(error)
+
+    def backlog(self) -> int:
+        return count(self._places) - self._next
+
+    def results(self) -> AsyncIterator[Any]:
+        results = self._stream()
+        self._results = weakref.ref(results)
+        return results
+
+    def is_left(self) -> bool:
+        """asyncio closes a dropped generator some turns later, and the run must not park before that."""
+        return self._results() is None
+
+    def position(self) -> tuple[int, bool]:
+        return self._next, self._asking
+
+    async def _stream(self) -> AsyncIterator[Any]:
+        call, calls, order = self._call, self._calls, self._calls.order
+        node = await call.open(as_list=False)
+        assert node.barrier is not None
+        self._places = node.barrier.outcomes
+        recorded = count(self._places)
+        if node.abandoned and node.barrier.left_at is not None:
+            self._stop_at, asking = node.barrier.left_at
+            recorded = self._stop_at + asking
+        calls.begin_loop(node.path, self)
+        order.ask(node.path)
+        calls.resume(node, self._start)
+        try:
+            while (outcome := self._at_hand() or await self._wait()) is not None:
+                self._next += 1
+                if call.join is not None:
+                    call.join.step_soon()
+                if self._next < recorded and order.waiting:
+                    order.anticipate(node.path, self._upcoming() or node.added)
+                yield call.value(outcome, streamed=True)
+            call.raise_if_failed()
+        except GeneratorExit:
+            order.ask(node.path)
+            if not calls.closed:
+                calls.abandon(node)
+            raise
+        finally:
+            calls.end_loop(node.path)
+
+    def _start(self) -> None:
+        self._call.start(self)
+
+    def _upcoming(self) -> int | None:
+        """Where the next result is, once it is durable."""
+        if self._next == self._stop_at:
+            return None
+        if self._next < count(self._places) and (seq := noted(self._places, self._next)) <= self._run.journal.stored:
+            return seq
+        return None
+
+    def _fetch(self, seq: int) -> Any:
+        if (outcome := self._held.pop(seq, None)) is None:
+            return self._run.reader.peek(seq)
+        self._bytes -= len(getattr(outcome, "value", ""))
+        return outcome
+
+    def _at_hand(self) -> BranchEnd | None:
+        if self._run.has_left or self._calls.closed:
+            raise asyncio.CancelledError
+        seq = self._upcoming()
+        return self._fetch(seq) if seq is not None and self._calls.order.is_alone() else None
+
+    async def _wait(self) -> BranchEnd | None:
+        calls, node = self._calls, self._call.node
+        self._waiter = calls.order.expect(node.path, node.added)
+        self.feed()
+        if calls.caller.node.cancelled:
+            calls.caller.on_cancel()
+        self._run.check_rest()
+        self._asking = True
+        outcome: BranchEnd | None = await calls.outcome(node, self._waiter)
+        self._asking = False
+        return outcome
+
+    def feed(self) -> None:
+        calls, node, waiter = self._calls, self._call.node, self._waiter
+        if waiter is None or waiter.offered or waiter.future.done():
+            return
+        if (seq := self._upcoming()) is not None:
+            outcome = self._fetch(seq)
+            calls.order.offer(waiter, seq, outcome, None if outcome else lambda _: self._run.recall(seq))
+        elif self._next == self._stop_at:
+            calls.order.defer(functools.partial(contextvars.copy_context().run, self._go_further))
+        elif self._next < count(self._places) or node.path in calls.running:
+            pass
+        elif node.status in (DONE, FAILED) or self._call.error is not None:
+            calls.order.offer(waiter, node.settled or self._run.journal.stored, None)
+        elif node.abandoned:
+            calls.order.defer(functools.partial(contextvars.copy_context().run, self._reopen, waiter))
+
+    def _go_further(self) -> None:
+        """Nothing recorded has stopped the loop where it stopped before."""
+        self._stop_at = None
+        self.feed()
+
+    def _reopen(self, waiter: Waiter) -> None:
+        """An earlier attempt left the loop here, and this one wants more."""
+        node = self._call.node
+        if not waiter.future.done() and node.status == STOPPED and not self._calls.caller.node.cancelled:
+            self._run.record(r.Reopened(node.path))
+            self._calls.launch(node, self._start)

@@ -1,0 +1,103 @@
+"""`wait`, `sleep` and `now`. Like `timeout`, all are one kind of node: events to wait for, and a deadline."""
+
+from datetime import datetime
+from typing import Any
+
+from asyncflow.clock import Duration, moment, to_datetime
+from asyncflow.core import records as r
+from asyncflow.core.names import show, storable
+from asyncflow.core.state import OPEN, WAIT, Node
+from asyncflow.errors import EncodingError, WaitTimeout
+from asyncflow.machine.context import Call
+from asyncflow.machine.event import Event
+from asyncflow.runtime.attempt.scope import Scope
+from asyncflow.runtime.replay import failures
+from asyncflow.runtime.replay.calls import Calls
+from asyncflow.runtime.run import reasons
+
+
+def deadline_of(calls: Calls, when: Duration | datetime, what: str) -> float:
+    return moment(when, calls.run.services.clock.time(), what)
+
+
+async def open_wait(calls: Calls, waiting: r.Waiting) -> Node:
+    run = calls.run
+    node = await calls.enter(waiting, WAIT)
+    if node is None:
+        run.record(waiting)
+        node = run.state.nodes[waiting.path]
+    elif node.needs != waiting.events and not (node.matched and node.received and node.received[0] in waiting.events):
+        raise calls.mismatch(node.path, f"it waited for {list(node.needs)} and now waits for {list(waiting.events)}")
+    elif not node.matched:
+        run.check_rest()
+        return node
+    run.arm(node)
+    run.check_rest()
+    return node
+
+
+def new_timer(calls: Calls, label: str, key: str | None, deadline: float) -> r.Waiting:
+    return r.Waiting(calls.reserve(label, key), (), deadline, harmless=True)
+
+
+def sleep(scope: Scope, until: Duration | datetime, key: str | None) -> Call:
+    calls = scope.open_calls()
+    timer = new_timer(calls, "sleep", key, deadline_of(calls, until, "the length of a sleep"))
+    return calls.promise(timer.path, _sleep(calls, timer))
+
+
+async def _sleep(calls: Calls, timer: r.Waiting) -> None:
+    node = await open_wait(calls, timer)
+    await calls.outcome(node, calls.expect(node))
+
+
+def now(scope: Scope) -> Call:
+    calls = scope.open_calls()
+    timer = new_timer(calls, "now", None, calls.run.services.clock.time())
+    return calls.promise(timer.path, _now(calls, timer))
+
+
+async def _now(calls: Calls, timer: r.Waiting) -> datetime:
+    """A timer that is due as it is set."""
+    node = await open_wait(calls, timer)
+    waiter = calls.expect(node)
+    if node.status == OPEN:
+        calls.run.end_wait(r.Woke(node.path))
+    await calls.outcome(node, waiter)
+    assert node.due is not None
+    return to_datetime(node.due)
+
+
+def wait(
+    scope: Scope, events: list[Event[Any]], timeout: Duration | datetime | None, fresh: bool, key: str | None
+) -> Call:
+    calls = scope.open_calls()
+    deadline = None if timeout is None else deadline_of(calls, timeout, "timeout")
+    types = {event.name: calls.run.services.codec.form(event.type).annotation for event in events}
+    path = calls.reserve(f"wait:{events[0].name}", key)
+    return calls.promise(path, _wait(calls, r.Waiting(path, tuple(types), deadline, bool(fresh), True), types))
+
+
+async def _wait(calls: Calls, waiting: r.Waiting, types: dict[str, Any]) -> Any:
+    run = calls.run
+    node = await open_wait(calls, waiting)
+    path, passed_before = node.path, 0 < node.settled < calls.caller.node.last_call
+    while True:
+        await calls.outcome(node, calls.expect(node))
+        if node.received is None:
+            timed_out = WaitTimeout(f"no {' or '.join(map(repr, types))} came in time for {show(path)!r}")
+            raise failures.mark(timed_out, failures.FailedCall(path, node.parent, calls.keys.count))
+        name, occurrence = node.received
+        try:
+            return run.plan.read(name, occurrence, types[name])
+        except EncodingError as error:
+            if occurrence.typed and occurrence.seq not in run.state.rejectable:
+                raise run.block(reasons.unreadable(name, error)) from None
+            if passed_before and not occurrence.typed:
+                raise run.block(reasons.stale(path, error)) from None
+            if occurrence.source:
+                raise EncodingError(f"event {name!r}, awaited by {calls.caller.state!r}: {error}") from None
+            signal: r.Record = await run.recall(occurrence.seq)
+            if node.received == (name, occurrence) and not node.abandoned:
+                run.reject(r.Rejected(name, storable(str(error)), path), signal)
+                run.arm(node)

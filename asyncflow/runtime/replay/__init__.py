@@ -1,0 +1,1 @@
+"""The same calls get the same outcomes, in the same order."""

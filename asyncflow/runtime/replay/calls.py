@@ -1,0 +1,401 @@
+"""The durable calls of one attempt: how each begins, how it ends, and what becomes of those left over.
+
+- A call is identified by its key. If the history has it, the rerun gets what was recorded.
+- A new call does not begin ahead of a recorded one.
+- Cancelling an await abandons the call: it is cancelled, and no rerun hears of it.
+- The attempt does not settle until every call beneath it has.
+"""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Protocol, TypeVar
+
+from asyncflow.core import records as r
+from asyncflow.core.names import CALL, show
+from asyncflow.core.state import BRANCH, DONE, FAILED, OPEN, STOPPED, WAIT, Node
+from asyncflow.errors import UsageError
+from asyncflow.runtime.replay import failures
+from asyncflow.runtime.replay.binding import Binding
+from asyncflow.runtime.replay.caller import Caller
+from asyncflow.runtime.replay.keys import Keys
+from asyncflow.runtime.replay.matching import Fits, Matching
+from asyncflow.runtime.replay.order import Load, Order, Waiter
+from asyncflow.runtime.run import reasons
+from asyncflow.runtime.shared.introspection import Durable, handled_by, is_blocked
+from asyncflow.waiting import resolve
+
+C = TypeVar("C", bound=Coroutine[Any, Any, Any] | None)
+
+MAX_DEPTH = 1000
+_HOLD_SECONDS = 3.0
+"""How long a helper task's new call waits for the state, if that is busy with other things, to catch up."""
+_KINDS = ("state", "call", "branch", "fork", "wait", "child run")
+
+
+class Loop(Protocol):
+    """An `async for` over a fork."""
+
+    def position(self) -> tuple[int, bool]:
+        """How many results it has taken, and whether it is asking for more."""
+
+    def feed(self) -> None: ...
+
+    def is_left(self) -> bool:
+        """The state has left it, and asyncio has yet to close it."""
+
+
+class Calls:
+    closed = False
+    """The caller's code has ended, and whatever that left running can make no more calls."""
+    _drained = False
+    _held = 0
+    _binding: Binding | None = None
+    _matching: Matching | None = None
+    _handlers: failures.Handlers | None = None
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller, self.run, node = caller, caller.run, caller.node
+        self.order, self.keys = Order(caller), Keys(node.path)
+        self.running: dict[str, None] = {}
+        """Calls that are executing, or whose outcomes are not durable yet."""
+        self.in_time: list[str] = []
+        """Timeouts whose blocks made calls and ended well. A retry replays those, and must not time them anew."""
+        self._loops: dict[str, Loop] = {}
+        self._on_new_call: list[Callable[[], None]] = []
+        self._unstarted: dict[str, Coroutine[Any, Any, Any] | None] = {}
+        self._watchers: dict[asyncio.Future[None], str | None] = {}
+        self._postponed: list[str] = []
+        if node.renewed:
+            self._matching = Matching(self.run, node)
+        if node.children:
+            recorded = [call for call in self.run.state.children(node) if call.kind != BRANCH and not call.aside]
+            self._binding = Binding(node, recorded, self.keys, self.run.plan.is_harmless)
+
+    # Making a call.
+
+    def reserve(self, label: str, key: str | None) -> str:
+        """The path of a call that is being made."""
+        caller, loop = self.caller, self.run.services.loop
+        if asyncio._get_running_loop() is not loop:
+            raise UsageError(
+                f"state {caller.state!r} called {label!r} off the runtime's loop; only an async task "
+                f"on that loop can make durable calls"
+            )
+        if caller.depth >= MAX_DEPTH:
+            raise UsageError(f"calls are nested more than {MAX_DEPTH} deep at {label!r}; loop with again() instead")
+        own = asyncio.current_task(loop) is caller.task
+        try:
+            path = self.keys.take(label, key, own or self.closed or self.run.has_left)
+        except UsageError as error:
+            raise UsageError(f"state {caller.state!r} {error}") from None
+        if (handled := sys.exception()) is not None or not own or self._handlers is not None:
+            self._handlers = self._handlers or failures.Handlers(caller.ambient)
+            self._handlers.note(path, handled, None if own else handled_by(caller.task))
+        return path
+
+    def promise(self, path: str, call: C) -> C:
+        """Note a call that must be awaited."""
+        self._unstarted[path] = call
+        return call
+
+    async def enter(self, fresh: r.Opening, kind: int, fits: Fits | None = None) -> Node | None:
+        """The node of a call that is being awaited, if the history has one. If not, `fresh` is ready to be recorded."""
+        caller, run, key = self.caller, self.run, fresh.path
+        self._unstarted.pop(key, None)
+        if self.closed or run.has_left:
+            raise asyncio.CancelledError
+        if self._matching is not None:
+            fresh.path = await self._matching.path_of(fresh, self.keys.taken[key][1], fits)
+        node = run.state.nodes.get(fresh.path)
+        if node is None and self._binding is not None:
+            if kind != WAIT and not getattr(fresh, "harmless", False) and self._skipped(key):
+                await self._hold(key)
+            for callback in list(self._on_new_call):
+                callback()
+        if caller.node.cancelled:
+            if not caller.cancel_delivered and (node is None or 0 < caller.node.interrupted < node.added):
+                await self._refuse(key)
+            if node is None:
+                await run.journal.durable()  # or a crash could forget that clean-up had begun
+        if self.closed or run.has_left:
+            raise asyncio.CancelledError
+        if node is not None and node.kind != kind:
+            raise self.mismatch(node.path, f"it was a {_KINDS[node.kind]} and is now a {_KINDS[kind]}")
+        return node
+
+    def mismatch(self, path: str, how: str) -> asyncio.CancelledError:
+        return self.run.block(reasons.mismatch(path, how))
+
+    def _skipped(self, key: str) -> str | None:
+        position, label, group = self.keys.taken[key]
+        if label is None or self._binding is None:
+            return None
+        skipped = self._binding.skipped(group, position)
+        return skipped if skipped and self.caller.checks_calls() else None
+
+    async def _hold(self, key: str) -> None:
+        """A new call is ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
+        loop = self.run.services.loop
+        deadline = loop.time() + _HOLD_SECONDS
+
+        def judge() -> None:
+            if waiter.future.done():
+                return
+            if (skipped := self._skipped(key)) is None:
+                waiter.future.set_result(None)
+            elif loop.time() > deadline or self._is_stuck():
+                recorded = skipped.rpartition(CALL)[2]
+                self.mismatch(key, f"this call is new, and would begin ahead of the recorded call {recorded!r}")
+            else:
+                loop.call_later(0.02, self.order.defer, judge)
+
+        waiter = self.order.stand_by(key)
+        self.order.defer(judge)
+        self._held += 1
+        try:
+            await waiter.future
+        except asyncio.CancelledError:
+            self.keys.give_back(key)
+            raise
+        finally:
+            self._held -= 1
+            self.order.forget(waiter)
+
+    async def _refuse(self, key: str) -> None:
+        """The cancel lands at this await, and the clean-up gets the key as it did the first time."""
+        self.keys.give_back(key)
+        self.caller.on_cancel(refused=True)
+        waiter = self.order.stand_by(key)
+        try:
+            await waiter.future
+        finally:
+            self.order.forget(waiter)
+
+    def launch(self, node: Node, start: Callable[[], None]) -> None:
+        if node.status == OPEN and node.path not in self.running and not self.run.has_left:
+            self.running[node.path] = None
+            start()
+
+    def resume(self, node: Node, start: Callable[[], None]) -> None:
+        """Launch a call that an earlier attempt left unfinished."""
+        if node.cancelled or self.order.is_alone():
+            self.launch(node, start)
+        else:
+            self._postponed.append(node.path)
+            self.order.defer(functools.partial(contextvars.copy_context().run, self.launch, node, start))
+
+    # Its outcome.
+
+    def expect(self, node: Node, load: Load | None = None) -> Waiter:
+        if node.abandoned:
+            waiter = self.order.expect_nothing(node.path, node.added)
+        else:
+            waiter = self.order.expect(node.path, node.added, load)
+            if node.status in (DONE, FAILED):
+                self.order.offer(waiter, node.settled, None)
+        if self.caller.node.cancelled:
+            self.caller.on_cancel()
+        return waiter
+
+    async def outcome(self, node: Node, waiter: Waiter) -> Any:
+        """Wait, with the state's slot given up and its timeout stopped."""
+        seat = self.caller.seat
+        seat.pause()
+        paused = True
+        try:
+            outcome = await waiter.future
+            paused = False
+            if not seat.resume(not self.caller.node.cancelled) and not await self.order.queue_for_slots():
+                seat.pause()
+                seat.resume(False)
+            return outcome
+        except asyncio.CancelledError:
+            self.order.forget(waiter)
+            self.abandon(node)
+            try:
+                if not self.run.has_left:
+                    await self._see_out(node)
+            finally:
+                if paused:
+                    seat.resume(False)
+            raise
+
+    def ended(self, node: Node, record: r.Record | None) -> None:
+        """A call has made its last record."""
+        self.run.journal.after(functools.partial(self._tell, node, record))
+
+    def _tell(self, node: Node, record: r.Record | None) -> None:
+        self.running.pop(node.path, None)
+        waiter, loop = self.order.waiting.get(node.path), self._loops.get(node.path)
+        if waiter and (waiter.leaving or not (loop or node.abandoned or node.status == STOPPED)):
+            self.order.offer(waiter, node.settled or self.run.journal.stored, record)
+        elif loop is not None:
+            loop.feed()
+        for watcher, path in self._watchers.items() if self._watchers else ():
+            if path == node.path or not self.running:
+                resolve(watcher)
+        if self.caller.node.cancelled:
+            self.caller.on_cancel()
+
+    def wait_ended(self, wait: Node, seq: int) -> None:
+        waiter = self.order.waiting.get(wait.path)
+        if waiter is not None and (wait.status, wait.settled, wait.abandoned) == (DONE, seq, 0):
+            self.order.offer(waiter, seq, None)
+
+    # Abandoning it.
+
+    def abandon(self, node: Node) -> None:
+        run = self.run
+        run.leave_if_loop_cancelled()
+        if run.has_left or run.state.nodes.get(node.path) is not node or self._drained:
+            return
+        if not node.abandoned and not (node.cancelled and node.status in (OPEN, STOPPED)):
+            loop = self._loops.get(node.path)
+            run.record(r.Abandoned(node.path, *loop.position()) if loop else r.Abandoned(node.path))
+        self._finish_cancelled(node)
+
+    def _finish_cancelled(self, node: Node) -> None:
+        if node.cancelled:
+            self.launch(node, functools.partial(self.caller.revive, node))
+
+    async def _see_out(self, node: Node) -> None:
+        """Wait for a cancelled call to end. That may race other outcomes, so it too comes in recorded order."""
+        if node.abandoned and node.kind != WAIT and self.order.waiting and not self.closed:
+            waiter = self.order.expect_end(node.path, node.added)
+            if node.path not in self.running:
+                self.order.offer(waiter, node.settled or self.run.journal.stored, None)
+            self.run.check_rest()
+            try:
+                await waiter.future
+            finally:
+                self.order.forget(waiter)
+        await self._until_ended(node.path)
+
+    async def _until_ended(self, path: str | None) -> None:
+        while self.running if path is None else path in self.running:
+            watcher = self.run.services.loop.create_future()
+            self._watchers[watcher] = path
+            self.run.check_rest()
+            try:
+                await watcher
+            finally:
+                del self._watchers[watcher]
+
+    # What loops, timeouts and patches tell it.
+
+    def begin_loop(self, path: str, loop: Loop) -> None:
+        self._loops[path] = loop
+
+    def end_loop(self, path: str) -> None:
+        self._loops.pop(path, None)
+
+    def watch_new_calls(self, callback: Callable[[], None]) -> None:
+        self._on_new_call.append(callback)
+
+    def unwatch_new_calls(self, callback: Callable[[], None]) -> None:
+        if callback in self._on_new_call:
+            self._on_new_call.remove(callback)
+
+    def ended_in_time(self, timeout: str) -> None:
+        self.in_time.append(timeout)
+
+    def asked_about(self, patch: str) -> None:
+        if self._binding is not None:
+            self._binding.asked(patch)
+
+    # Questions.
+
+    def is_replaying(self) -> bool:
+        """Whether there are recorded calls that it has yet to make."""
+        return self._binding is not None and not all(map(self._binding.was_made, self.order.unasked))
+
+    def made_on_account_of(self, errors: list[BaseException]) -> set[str]:
+        """The calls made while one of them was being handled, or after the call that it came out of had failed."""
+        node = self.caller.node
+        keys = [key for error in errors for key in self._handlers.of(error)] if self._handlers else []
+        failed = [call for error in errors if (call := failures.call_of(error)) and call.caller == node.path]
+        if failed:
+            keys += self.keys.since(min([call.calls_made for call in failed]))
+        return {(node.matches or {}).get(key, key) for key in keys}
+
+    def _awaited(self, waiters: Iterable[Waiter]) -> Durable:
+        return {waiter.future: waiter.task for waiter in waiters} | dict.fromkeys(self._watchers)
+
+    def _will_end(self, waiter: Waiter) -> bool:
+        """An abandoned call waits for whatever cancelled it the first time, which may be a timer of the loop's."""
+        node = self.run.state.nodes.get(waiter.path)
+        return node is not None and (waiter.leaving or not node.abandoned)
+
+    def is_working(self, task: asyncio.Task[Any] | None) -> bool:
+        """Whether a task of the state's is busy with something other than its calls."""
+        waiters = self.order.waiting.values()
+        return self.order.quiet and task is not None and not is_blocked(task, self._awaited(waiters), False)
+
+    def _is_stuck(self) -> bool:
+        waiters = [each for each in self.order.waiting.values() if each.path.endswith(CALL) or self._will_end(each)]
+        return self.caller.task is None or is_blocked(self.caller.task, self._awaited(waiters), False)
+
+    def is_idle(self) -> bool:
+        task = self.caller.task
+        if not self.order.quiet or self._held or task is None or any([each.is_left() for each in self._loops.values()]):
+            return False
+        return is_blocked(task, self._awaited(filter(self._will_end, self.order.waiting.values())), True)
+
+    # The caller's end.
+
+    def close(self) -> None:
+        self.closed = True
+        self.order.close()
+
+    def stop(self) -> None:
+        self.order.stop()
+        for watcher in self._watchers:
+            watcher.cancel()
+
+    async def drain(self, for_good: bool = False) -> str | None:
+        """Cancel what is left and wait for it to end. Gives a call that was never awaited, if there is one.
+
+        `for_good` counts the unfinished calls of earlier attempts, which this one did not reach, as left too.
+        Those that were set aside and have found no match always are.
+        """
+        self.close()
+        forgotten = await self._close_unstarted() if self._unstarted else None
+        run, order, nodes = self.run, self.order, self.run.state.nodes
+        leftovers = [*order.waiting, *self.running]
+        if self._postponed or for_good:
+            dormant = [*self._postponed, *order.unasked] if for_good else self._postponed
+            leftovers += [path for path in dormant if path in nodes and nodes[path].status == OPEN]
+        if self._matching is not None:
+            leftovers += [
+                call.path for call in run.state.children(self.caller.node) if call.aside and call.status == OPEN
+            ]
+        order.stop()
+        for path in leftovers:
+            if path in nodes:
+                self.abandon(nodes[path])
+        for path in order.unasked:
+            if path in nodes:
+                self._finish_cancelled(nodes[path])
+        if self.running and not run.has_left:
+            await self._until_ended(None)
+        self._drained = True
+        return forgotten
+
+    async def _close_unstarted(self) -> str | None:
+        forgotten = None
+        try:
+            await asyncio.sleep(0)  # one that was handed to a task has yet to take its first step
+        finally:
+            for path, call in self._unstarted.items():
+                if call is not None and inspect.getcoroutinestate(call) != inspect.CORO_CREATED:
+                    continue
+                if call is not None:
+                    call.close()
+                # One that is recorded was awaited by a fork's source, which this rerun had no need to read.
+                if path not in self.run.state.nodes:
+                    forgotten = show(path)
+        return forgotten

@@ -1,0 +1,1 @@
+"""One run that this worker owns. Nothing here knows what an attempt is."""

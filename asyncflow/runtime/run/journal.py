@@ -1,0 +1,185 @@
+"""The records of one run that the store does not have yet, and what waits for them.
+
+- Whatever depends on a record waits for it in `after` or `durable`.
+- A record that is not urgent rides with the next that is, or with the worker's next tick.
+- Once closed, a journal calls nothing back. What it took before is still committed.
+"""
+
+import asyncio
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Protocol
+
+from asyncflow.client.committer import Committer
+from asyncflow.core.records import Record, encode, pack
+from asyncflow.stores.protocol import Append, Batch, Checkpoint, Status
+from asyncflow.waiting import resolve
+
+_BATCH_BYTES = 256 << 10
+_COPY_BYTES = 4096
+
+
+class Owner(Protocol):
+    def checkpoint_for(self, sealed: int, size: int) -> Checkpoint | None: ...
+    def on_commit(self) -> None: ...
+    def on_drop(self, accepted: bool) -> None:
+        """The run has been released, or a write was refused because it had been taken."""
+
+    def broke(self, error: Exception) -> None: ...
+
+
+class Journal:
+    def __init__(self, owner: Owner, committer: Committer, id: str, epoch: int, seq: int, local: bool) -> None:
+        self._owner: Owner | None = owner
+        self._committer, self._id, self._epoch, self._local = committer, id, epoch, local
+        self.stored = self._last = seq
+        """The last record that is durable."""
+        self.status: Status = "running"
+        self.due: float | None = None
+        self._reason: str | None = None
+        self._release = self._closed = self._has_news = self._marked = self._forgive = False
+        self._pending: list[bytes] = []
+        self._uncounted = 0
+        """The bytes of those that the committer has not been told of."""
+        self._acks: deque[tuple[int, Callable[[], object]]] = deque()
+        self._read: list[tuple[int, int]] = []
+        self._freed: list[tuple[int, str]] = []
+
+    def add(self, record: Record, urgent: bool) -> None:
+        data = encode(record)
+        if (size := len(data)) > _COPY_BYTES:
+            data = bytes(memoryview(data))  # the encoder leaves half as much again allocated
+        self._pending.append(data)
+        self._last += 1
+        self._uncounted += size
+        if urgent and not self._marked:
+            self._marked, size, self._uncounted = True, self._uncounted, 0
+            self._committer.mark(self, size)
+        elif self._uncounted > _COPY_BYTES:
+            self._committer.count(self._uncounted)
+            self._uncounted = 0
+
+    def flush(self) -> None:
+        if not self._marked:
+            self._marked = True
+            self._committer.mark(self, self._uncounted)
+            self._uncounted = 0
+
+    def catch_up(self) -> None:
+        """Commit what was not urgent."""
+        if self._pending or self._has_news:
+            self.flush()
+
+    def set_status(self, status: Status, due: float | None = None, urgent: bool = True) -> None:
+        if self._closed:
+            return
+        self.status, self.due, self._has_news = status, due, True
+        if urgent:
+            self.flush()
+
+    def release(self, status: Status, reason: str | None, due: float | None) -> None:
+        """Close, and give the run up with the commit that holds the last record."""
+        self.status, self._reason, self.due, self._release, self._closed = status, reason, due, True, True
+        if not self._marked:
+            self.flush()
+
+    # What goes in the commit that holds all that has been added so far.
+
+    def mark_read(self, mail: int) -> None:
+        self._read.append((self._last, mail))
+        self.flush()
+
+    def free_key(self, key: str) -> None:
+        self._freed.append((self._last, key))
+
+    def forgive(self) -> None:
+        """Let the workers that have refused the run try it again."""
+        self._forgive = True
+
+    def folded_mail(self) -> set[int]:
+        """What has been read but is still in the store, provided that no commit is in flight."""
+        return {mail for _, mail in self._read}
+
+    # Waiting for the store.
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._acks)
+
+    def after(self, callback: Callable[[], object]) -> None:
+        """Call back once all that has been added is durable, unless closed by then."""
+        if self._closed:
+            return
+        if self.stored == self._last and not self._acks:
+            callback()
+        else:
+            self._acks.append((self._last, callback))
+            if not self._marked:
+                self.flush()
+
+    async def durable(self) -> None:
+        if self.stored < self._last:
+            future = asyncio.get_running_loop().create_future()
+            self.after(lambda: resolve(future))
+            await future
+
+    # For the committer.
+
+    def seal(self, budget: int, now: float) -> tuple[Append, int]:
+        pending, seq, size, most = self._pending, self.stored, 0, self._committer.tuning.batch_records
+        batches: list[Batch] = []
+        if self._uncounted:
+            self._committer.count(self._uncounted)
+            self._uncounted = 0
+        while pending and (size < budget or not batches):
+            chunk = pending[:most]
+            if (taken := sum(map(len, chunk))) > _BATCH_BYTES:
+                del chunk[bisect_right(list(accumulate(map(len, chunk))), _BATCH_BYTES) or 1 :]
+                taken = sum(map(len, chunk))
+            count = len(chunk)
+            del pending[:count]
+            batches.append(Batch(seq + 1, count, now, pack(chunk)))
+            seq, size = seq + count, size + taken
+        if pending:
+            append = Append(self._id, self._epoch, self.stored, batches, "running")
+            self._committer.mark(self, 0)
+        else:
+            status, reason, release = self.status, self._reason, self._release
+            append = Append(self._id, self._epoch, self.stored, batches, status, reason, release, self.due)
+            append.local, append.forgive = self._local, self._forgive
+            self._marked = self._has_news = self._forgive = False
+        if self._read:
+            append.read = [mail for folded, mail in self._read if folded <= seq]
+            del self._read[: len(append.read)]
+        if self._freed:
+            append.freed = [key for rejected, key in self._freed if rejected <= seq]
+            del self._freed[: len(append.freed)]
+        assert self._owner is not None
+        append.checkpoint = self._owner.checkpoint_for(seq, size)
+        return append, size
+
+    def committed(self, append: Append, accepted: bool) -> None:
+        if (owner := self._owner) is None:
+            return
+        if not accepted or append.release:
+            self.drop(accepted)
+            return
+        stored = self.stored = append.next_seq
+        acks = self._acks
+        try:
+            while acks and acks[0][0] <= stored and not self._closed:
+                acks.popleft()[1]()
+            owner.on_commit()
+        except Exception as error:
+            owner.broke(error)
+
+    def drop(self, accepted: bool) -> None:
+        owner, self._owner = self._owner, None
+        self._closed = self._marked = True
+        self._committer.forget(self, sum(map(len, self._pending)) - self._uncounted)
+        self._pending, self._uncounted = [], 0
+        self._acks.clear()
+        if owner is not None:
+            owner.on_drop(accepted)

@@ -1,0 +1,423 @@
+"""A run that this worker owns: its state, the one way to change it, and its life in memory.
+
+    LOADING -> RUNNING <-> WAITING      its history is read; its code executes; only mail or a timer can move it
+    any of those -> LEAVING             it has ended, parked or blocked, and is released with its last commit
+    any phase -> GONE                   that commit has landed, or another worker has taken the run
+
+`record` folds a record at once, so the state runs ahead of the disk, and then does all that the record calls for.
+Leaving always stops the recording first and cancels second, so nothing that cancelled code does is recorded.
+"""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Protocol, TypeVar, TypeVarTuple, cast
+
+from asyncflow.core import records as r
+from asyncflow.core.events import matches
+from asyncflow.core.fold import apply
+from asyncflow.core.names import parent_of, storable
+from asyncflow.core.state import OPEN, WAIT, Node, RunState
+from asyncflow.core.verdict import verdict
+from asyncflow.errors import StrategyError
+from asyncflow.history.pages import StoredSource
+from asyncflow.history.reader import DamagedHistory, Reader
+from asyncflow.history.strategies import TaskList
+from asyncflow.logs import about, log
+from asyncflow.machine.plan import Plan
+from asyncflow.runtime.run.checkpoints import Checkpoints
+from asyncflow.runtime.run.journal import Journal
+from asyncflow.runtime.run.scheduler import Scheduler
+from asyncflow.runtime.run.timers import START, Timers
+from asyncflow.runtime.run.windows import ForkWindows
+from asyncflow.runtime.shared.services import Services
+from asyncflow.stores.protocol import FINAL, Checkpoint, Status
+
+
+class Phase(enum.Enum):
+    LOADING, RUNNING, WAITING, LEAVING, GONE = range(5)
+
+
+LOADING, RUNNING, WAITING, LEAVING, GONE = Phase
+TRANSITIONS = {
+    LOADING: {RUNNING, LEAVING, GONE},
+    RUNNING: {WAITING, LEAVING, GONE},
+    WAITING: {RUNNING, LEAVING, GONE},
+    LEAVING: {GONE},
+    GONE: set(),
+}
+
+_NOT_URGENT = frozenset([r.Declared, r.Assigned, r.Called, r.Forked, r.Pulled, r.Spawned, r.Waiting, r.Patched])
+"""Nothing waits for these, so they ride with the next record. A step in sequence therefore costs one commit."""
+_NARROW = 32
+"""A run with more than this in progress is costly to look over, and to rerun, so it is slower to rest and park."""
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+Then = Callable[[Node, r.Record], None]
+
+
+class Holder(Protocol):
+    """What a run tells its worker."""
+
+    def recheck(self, run: OwnedRun) -> None:
+        """Its code may come to rest without recording anything."""
+
+    def on_rest(self, run: OwnedRun, only_timers: bool) -> None: ...
+    def on_wake(self, run: OwnedRun) -> None: ...
+    def on_timer(self, run: OwnedRun) -> None:
+        """Call `expire` once the mail that came before now has been folded."""
+
+    def on_leave(self, run: OwnedRun, unwinding: bool) -> None: ...
+    def on_gone(self, run: OwnedRun, released: bool) -> None: ...
+
+
+class OwnedRun(abc.ABC):
+    phase = LOADING
+    has_left = False
+    """It is LEAVING or GONE, and takes no more records."""
+    closed: r.Closed | None = None
+    is_news = False
+    """Its closing tells of something that was not known before."""
+    pins = 0
+    """Attempts that hold or await a place under a task's `limit` or `rate`."""
+    _held_back = _checking = False
+    _timers: Timers | None = None
+
+    def __init__(
+        self,
+        services: Services,
+        holder: Holder,
+        plan: Plan,
+        task_list: TaskList,
+        id: str,
+        epoch: int,
+        seq: int,
+        local: bool = False,
+    ) -> None:
+        self.services, self._holder, self.plan, self.task_list = services, holder, plan, task_list
+        self.id, self.epoch, self.state = id, epoch, RunState()
+        self.journal = Journal(self, services.committer, id, epoch, seq, local)
+        self.scheduler = Scheduler(services.loop)
+        self._checkpoints = Checkpoints(services.tuning)
+        self._reacting = True
+        """Records are folded, and acted on later: by whoever is acting on them now, or once the run has loaded."""
+        self._children: dict[str, list[Callable[[r.Closed | None], None]]] = {}
+
+    @abc.abstractmethod
+    def fire(self, paths: list[str]) -> None:
+        """Start the top-level nodes that have become ready."""
+
+    # Recording.
+
+    def record(self, record: r.Record, node: Node | None = None, then: Then | None = None) -> None:
+        """Fold a record, have it committed, and act on it. `then` hears of it before anything that follows from it."""
+        if self.has_left:
+            return
+        if self.phase is WAITING:
+            self.wake()
+        state, kind = self.state, type(record)
+        apply(state, record)
+        self.journal.add(record, kind not in _NOT_URGENT)
+        if kind is r.Looped and node is not None and not node.parent:
+            self.journal.forgive()  # a new round needs nothing of the code that ran the last
+        if then is not None and node is not None:
+            then(node, record)
+        agenda = state.agenda
+        if (agenda.ready or agenda.matchable or agenda.cancelled or not state.active) and not self._reacting:
+            self._react()
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Act on the records of this block at its end, so that none of them closes the run before the rest."""
+        was_reacting, self._reacting = self._reacting, True
+        try:
+            yield
+        finally:
+            self._reacting = was_reacting
+        self._react()
+        self.check_rest()
+
+    def _begin(self) -> None:
+        """The state is whole, and what it calls for can be done."""
+        if self.phase is LOADING:
+            self.phase, self._reacting = RUNNING, False
+            self._react()
+
+    def _react(self) -> None:
+        if self._reacting or self.has_left:
+            return
+        state, members, self._reacting = self.state, self.scheduler.members, True
+        try:
+            while not self.has_left and ((agenda := state.agenda).ready or agenda.matchable or agenda.cancelled):
+                if agenda.matchable:
+                    self.end_matched_waits()
+                for path in agenda.take_cancelled() if agenda.cancelled else ():
+                    if path in members:
+                        members[path].on_cancel()
+                    elif not parent_of(path):
+                        agenda.make_ready(path)
+                if agenda.ready:
+                    self.journal.after(functools.partial(self.fire, agenda.take_ready()))
+            if not state.active and not self.has_left:
+                self._close(closed) if (closed := verdict(state)) else self.check_rest()
+        finally:
+            self._reacting = False
+
+    def end_matched_waits(self) -> None:
+        for woke in () if self.has_left else matches(self.state):
+            self.end_wait(woke)
+
+    def end_wait(self, woke: r.Woke) -> None:
+        self.record(woke, self.state.nodes[woke.path], self._tell_when_durable)
+
+    def _tell_when_durable(self, wait: Node, _: r.Record) -> None:
+        self.journal.after(functools.partial(self._tell_waiter, wait, self.state.seq))
+
+    def _tell_waiter(self, wait: Node, seq: int) -> None:
+        if (member := self.scheduler.members.get(wait.parent)) is not None:
+            member.on_wait_ended(wait, seq)
+
+    def reject(self, rejected: r.Rejected, signal: r.Record) -> None:
+        log.warning("run %r rejected a signal %r: %s", self.id, rejected.event, rejected.reason, extra=about(self.id))
+        with self.together():
+            self.record(rejected)
+            if isinstance(signal, r.Signalled) and signal.sent_as is not None:
+                self.journal.free_key(self.services.connection.mail_key(signal.sent_as))
+
+    def report(self, record: r.Reported) -> None:
+        if self.state.origin is None:
+            self.record(record)
+        elif not self.has_left:
+            self.services.connection.post(self.state.origin.run_id, record)
+
+    # Reading its history.
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        return self.services.connection.patient_reader(self.id)
+
+    def source(self, head: int) -> StoredSource:
+        task_list = self.task_list
+        return StoredSource(self.reader, self.services.codec, head, self.epoch, task_list.name, task_list.identity)
+
+    async def recall(self, seq: int, kind: type[R] | None = None) -> R:
+        if seq > self.journal.stored:
+            await self.journal.durable()
+        try:
+            return cast(R, await self.reader.get(seq))
+        except DamagedHistory as error:
+            raise self.block(str(error)) from None
+
+    async def outcome_of(self, node: Node, known: r.Record | None) -> r.Record:
+        return await self.recall(node.settled) if known is None else known
+
+    # What serves its members.
+
+    def spawn(self, work: Callable[[*Ts], Coroutine[Any, Any, None]], *args: *Ts) -> asyncio.Task[None]:
+        return self.scheduler.spawn_helper(self.guarded(work, *args))
+
+    async def guarded(self, work: Callable[[*Ts], Coroutine[Any, Any, None]], *args: *Ts) -> None:
+        try:
+            await work(*args)
+        except Exception as error:
+            self.broke(error)
+
+    def guard(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.broke(error)
+
+    def windows(self, depth: int) -> ForkWindows:
+        if depth not in self._windows:
+            self._windows[depth] = ForkWindows(self.services.loop, self.services.window)
+        return self._windows[depth]
+
+    @functools.cached_property
+    def _windows(self) -> dict[int, ForkWindows]:
+        return {}
+
+    def watch_child(self, id: str, callback: Callable[[r.Closed | None], None]) -> None:
+        self._children.setdefault(id, []).append(callback)
+
+    def unwatch_child(self, id: str, callback: Callable[[r.Closed | None], None]) -> None:
+        self._children[id].remove(callback)
+        if not self._children[id]:
+            del self._children[id]
+
+    def on_child_ended(self, id: str, completion: r.Closed | None) -> None:
+        """`completion` is given in advance by a worker on which the child completed, and None when its mail comes."""
+        for callback in self._children.get(id, ()):
+            callback(completion)
+
+    # Time.
+
+    @property
+    def timers(self) -> Timers:
+        if self._timers is None:
+            self._timers = Timers(self.state, self.services.clock, functools.partial(self._holder.on_timer, self))
+        return self._timers
+
+    def arm(self, wait: Node) -> None:
+        if wait.due is not None and wait.status == OPEN and not wait.aside and not self.has_left:
+            self.timers.arm(wait)
+
+    async def pause(self, node: Node) -> None:
+        """Sleep until the node's next attempt or round is due, or for good if the worker is closing."""
+        timers = self.timers
+        over = timers.pause(node.path)
+        if node.due is not None and node.due > self.services.clock.time():
+            timers.arm(node)
+        elif self.services.draining:
+            self.hold_back()
+        else:
+            timers.end_pause(node.path)
+        self.check_rest()
+        try:
+            await over
+        finally:
+            timers.end_pause(node.path)
+
+    def expire(self, now: float) -> None:
+        while self._timers is not None and (path := self._timers.take_due(now)) is not None:
+            self.wake()
+            if path == START:
+                self.fire(self._timers.take_delayed())
+            elif self.state.nodes[path].kind == WAIT:
+                self.end_wait(r.Woke(path))
+            else:
+                self._timers.end_pause(path)
+            self.journal.flush()
+
+    # Resting.
+
+    def pin(self) -> None:
+        self.pins += 1
+        self.check_rest()
+
+    def unpin(self) -> None:
+        self.pins -= 1
+
+    def hold_back(self) -> None:
+        """Work was left unstarted because the worker is closing."""
+        self._held_back = True
+
+    def check_rest(self, however_wide: bool = False) -> None:
+        """Soon, see whether the run has come to wait."""
+        members = self.scheduler.members
+        may_rest = (
+            self._timers or self.state.waiters or self._children or self.pins or not members or self.services.draining
+        )
+        if not may_rest or self._checking or self.phase is not RUNNING:
+            return
+        if len(members) > _NARROW and not however_wide:
+            self._holder.recheck(self)
+        else:
+            self._checking = True
+            self.services.loop.call_soon(self._rest_if_idle)
+
+    on_commit = check_rest
+
+    def is_at_rest(self) -> bool:
+        if self.journal.is_awaited or self.phase is LOADING:
+            return False
+        return all(each.is_idle() for each in reversed(self.scheduler.members.values()))
+
+    def _rest_if_idle(self) -> None:
+        self._checking = False
+        if self.phase is not RUNNING:
+            return
+        if not self.is_at_rest():
+            self._holder.recheck(self)
+            return
+        self.phase = WAITING
+        self.journal.set_status("waiting", self._timers.set_alarm() if self._timers else None)
+        members = self.scheduler.members
+        awaits_others = self.state.waiters or self._children or (self.state.pending and not members)
+        self._holder.on_rest(self, only_timers=not awaits_others and len(members) <= _NARROW)
+
+    def wake(self, urgent: bool = False) -> None:
+        """If not `urgent`, the store hears of it with the next record."""
+        if self.phase is WAITING:
+            self.phase = RUNNING
+            self.journal.set_status("running", urgent=urgent)
+            self._holder.on_wake(self)
+
+    # Leaving.
+
+    def park(self) -> None:
+        if not self.is_at_rest():
+            self.wake(urgent=True)
+        elif self._held_back or self.pins:
+            self.hand_back()
+        else:
+            self.leave("waiting", due=self.journal.due)
+
+    def hand_back(self, due: float = 0.0) -> None:
+        """Let any worker go on with it."""
+        self.leave("running", due=due)
+
+    def leave_if_loop_cancelled(self) -> None:
+        """Call before taking a CancelledError for a real cancel."""
+        if not self.has_left and self.services.is_loop_cancelled():
+            self.hand_back()
+
+    def _close(self, closed: r.Closed) -> None:
+        self.closed, self.is_news = closed, closed.failure is None or not self.state.closed_as_failed
+        self.record(closed)
+        reason = None if closed.failure is None else storable(str(closed.failure.as_error()), 2000)
+        if closed.failure is not None and self.is_news and self.state.origin is None:
+            log.warning("run %r: %s", self.id, reason, extra=about(self.id, closed.failure.state))
+        self.leave(closed.status, reason)
+
+    def block(self, reason: str) -> asyncio.CancelledError:
+        """Refuse the run, which this code cannot continue. Gives what to raise, past any `except Exception`."""
+        if not self.has_left:
+            log.error("run %r is blocked: %s", self.id, reason, extra=about(self.id))
+        self.leave("blocked", storable(reason, 2000))
+        return asyncio.CancelledError()
+
+    def broke(self, error: Exception) -> None:
+        if not isinstance(error, StrategyError | DamagedHistory) and not self.has_left:
+            log.error("asyncflow failed while executing run %r", self.id, exc_info=error, extra=about(self.id))
+        self.block(f"{type(error).__name__}: {error}")
+
+    def leave(self, status: Status, reason: str | None = None, due: float | None = None) -> None:
+        if not self.has_left:
+            self.journal.release(status, reason, due)
+            self._stop(LEAVING)
+
+    def on_drop(self, accepted: bool) -> None:
+        if self.has_left:
+            self.phase = GONE
+        else:
+            self._stop(GONE)
+        self._holder.on_gone(self, accepted)
+
+    def _stop(self, phase: Phase) -> None:
+        self.phase, self.has_left = phase, True
+        if self._timers is not None:
+            self._timers.clear()
+            self._timers = None
+        self._holder.on_leave(self, unwinding=self.scheduler.cancel() > 0)
+
+    # Checkpoints.
+
+    def checkpoint_for(self, sealed: int, size: int) -> Checkpoint | None:
+        if self.journal.status in FINAL:
+            return None
+        return self._checkpoints.take(self.state, sealed, size, self._checkpoint_aside_soon)
+
+    def _checkpoint_aside_soon(self) -> None:
+        # The copy is folded from the store, so it waits for the append that is being sealed.
+        self.services.loop.call_soon(self.journal.after, functools.partial(self.spawn, self._checkpoint_aside))
+
+    async def _checkpoint_aside(self) -> None:
+        await self._checkpoints.make_aside(self.services.connection, self.id, self.journal.stored)
+        self.journal.flush()

@@ -1,0 +1,102 @@
+"""The task group of one run. Every attempt, and every task that serves one, starts here.
+
+This is not an `asyncio.TaskGroup`, because leaving one of those waits for its tasks with no deadline, so a state that
+ignored its cancel would keep its worker from closing. One also needs a parent task for each run, and cancels its other
+tasks when one fails, where the siblings of a failed state must finish. The contract is otherwise the same:
+
+- `spawn` starts a task, which the group holds until it has ended.
+- `cancel` cancels every task, once.
+- `drain` waits for them, until a deadline. What is left then can write nothing, as its run has left.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any, Protocol
+
+from asyncflow.core.state import Node
+from asyncflow.waiting import lazy_task
+
+Work = Coroutine[Any, Any, None]
+
+
+class Member(Protocol):
+    """What executes one node of the run: an attempt, a join, or the parent's side of a child run."""
+
+    def on_cancel(self) -> None:
+        """Its node has been marked as cancelled."""
+
+    def on_wait_ended(self, wait: Node, seq: int) -> None:
+        """The end of one of its waits is durable."""
+
+    def is_idle(self) -> bool:
+        """Whether only a record can move it."""
+
+    def stop(self) -> None:
+        """The run has left. Its task is being cancelled, and it lets go of whatever else it holds."""
+
+
+class Scheduler:
+    __slots__ = ("_helpers", "_loop", "_on_drained", "_tasks", "members")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self.members: dict[str, Member] = {}
+        """By the path of each one's node."""
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._helpers: dict[asyncio.Task[None], None] = {}
+        """Tasks that are no member's own, and those that have been cancelled."""
+        self._on_drained: Callable[[], object] | None = None
+
+    def enter(self, path: str, member: Member) -> None:
+        """Add a member that has no task of its own."""
+        self.members[path] = member
+
+    def spawn(self, path: str, member: Member, work: Work, context: Context | None = None) -> asyncio.Task[None]:
+        """Add a member and start its task, whose last act is to `retire` it."""
+        self.members[path] = member
+        task = self._tasks[path] = lazy_task(self._loop, work, context)
+        return task
+
+    def retire(self, path: str) -> None:
+        del self.members[path]
+        self._tasks.pop(path, None)
+
+    def spawn_helper(self, work: Work, context: Context | None = None) -> asyncio.Task[None]:
+        self._hold(task := lazy_task(self._loop, work, context))
+        return task
+
+    def _hold(self, task: asyncio.Task[None]) -> None:
+        self._helpers[task] = None
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        del self._helpers[task]
+        if not self._helpers and self._on_drained is not None:
+            self._on_drained()
+            self._on_drained = None
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._tasks) + len(self._helpers)
+
+    def cancel(self) -> int:
+        """Gives the number of tasks that it has cancelled."""
+        members, self.members = self.members, {}
+        for task in self._tasks.values():
+            self._hold(task)
+        self._tasks.clear()
+        for task in self._helpers:
+            task.cancel()
+        for member in members.values():
+            member.stop()
+        return len(self._helpers)
+
+    def when_drained(self, callback: Callable[[], object]) -> None:
+        """For a group that has been cancelled and has unfinished tasks."""
+        self._on_drained = callback
+
+    async def drain(self, deadline: float) -> None:
+        """`deadline` is in the loop's time."""
+        if self._helpers:
+            await asyncio.wait(self._helpers, timeout=max(0.0, deadline - self._loop.time()))

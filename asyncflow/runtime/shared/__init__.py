@@ -1,0 +1,1 @@
+"""What all of a worker's runs share. Nothing here knows what a run is."""

@@ -1,0 +1,34 @@
+"""Where functions run that do not run on the loop: the runtime's pools, and its own threads."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from asyncflow.errors import PoolError
+from asyncflow.machine.signature import Signature
+from asyncflow.reactors import ReactorPool, SimpleReactor
+
+THREADS = 64
+
+
+class Pools:
+    def __init__(self, named: Mapping[str, ReactorPool[Any]]) -> None:
+        self._named = named
+        self._threads = ReactorPool.synchronous(SimpleReactor(THREADS))
+        self.lingering: dict[str, asyncio.Future[None]] = {}
+        """The ends of threads that have outlived their attempts, by idempotency key."""
+
+    def pool_for(self, signature: Signature) -> ReactorPool[Any]:
+        if signature.pool is not None and signature.pool not in self._named:
+            raise PoolError(
+                f"{signature.task.describe()} asks for the pool {signature.pool!r}, which this runtime lacks"
+            )
+        return self._threads if signature.pool is None else self._named[signature.pool]
+
+    def linger(self, key: str, ended: asyncio.Future[None]) -> None:
+        self.lingering[key] = ended
+        ended.add_done_callback(lambda _: self.lingering.pop(key, None))
+
+    async def aclose(self) -> None:
+        """Only the threads are the runtime's own to close."""
+        await self._threads.aclose()

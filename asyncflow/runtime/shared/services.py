@@ -1,0 +1,39 @@
+"""Everything that a run gets from its worker."""
+
+import asyncio
+import contextvars
+
+from asyncflow.client.catalogue import Catalogue
+from asyncflow.client.connection import Connection
+from asyncflow.machine.context import CONTEXT
+from asyncflow.runtime.shared.limits import Gates
+from asyncflow.runtime.shared.pools import Pools
+from asyncflow.runtime.shared.settings import Settings
+from asyncflow.waiting import Slots
+
+
+class Services:
+    draining = False
+    """The worker is closing, so nothing more is begun."""
+    _supervisor: asyncio.Task[None] | None = None
+
+    def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings) -> None:
+        self.connection, self.catalogue, self.settings = connection, catalogue, settings
+        self.loop, self.clock, self.codec = connection.loop, connection.clock, connection.codec
+        self.store, self.committer = connection.store, connection.committer
+        self.telemetry, self.tuning = connection.telemetry, connection.tuning
+        self.slots, self.gates, self.pools = Slots(settings.concurrency), Gates(self.clock), Pools(settings.pools)
+        self.window = max(settings.concurrency, self.tuning.window)
+        self.context = contextvars.copy_context()
+        """What top-level states start from: the context in which the runtime was entered."""
+        self.context.run(CONTEXT.set, None)
+
+    def begin_draining(self) -> None:
+        self.draining = True
+
+    def supervised_by(self, task: asyncio.Task[None]) -> None:
+        self._supervisor = task
+
+    def is_loop_cancelled(self) -> bool:
+        """Whether every task of the loop is being cancelled, as at the end of `asyncio.run`."""
+        return self._supervisor is not None and self._supervisor.cancelling() > 0

@@ -1,0 +1,57 @@
+"""Folding a run's mail into it: signals, cancels, progress from other workers, and word of its children's ends."""
+
+import math
+from collections.abc import Iterable
+
+from asyncflow.core import records as r
+from asyncflow.core.names import storable
+from asyncflow.runtime.run.run import OwnedRun
+from asyncflow.stores.protocol import Mail
+
+
+class Inbox:
+    """Mail stays in the store until the commit that folds it, so a poll may bring the same again."""
+
+    def __init__(self) -> None:
+        self._unread: list[Mail] = []
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    def add(self, mail: list[Mail], folded: set[int]) -> None:
+        seen = folded.union([each.id for each in self._unread])
+        self._unread += [each for each in mail if each.id not in seen]
+
+    def fold_into(self, run: OwnedRun, now: float) -> None:
+        unread, self._unread = self._unread, []
+        with run.together():
+            for mail in unread:
+                # However late both are folded, a deadline and a signal take effect in the order of their times.
+                run.expire(min(math.nextafter(mail.at, 0), now))
+                if run.has_left:
+                    return
+                record = r.decode(mail.body) if mail.body else None
+                if record is None:
+                    run.on_child_ended(mail.sender or "", None)
+                elif isinstance(record, r.Signalled):
+                    _fold_signal(run, record)
+                else:
+                    run.record(record)
+                run.journal.mark_read(mail.id)
+                if isinstance(record, r.Cancelled) and record.force:
+                    run.hand_back()  # its code is stopped, and the next owner closes it
+                run.end_matched_waits()
+
+
+def cancels(mail: Iterable[Mail]) -> list[r.Cancelled]:
+    records = (r.decode(each.body) for each in mail if each.body)
+    return [record for record in records if isinstance(record, r.Cancelled)]
+
+
+def _fold_signal(run: OwnedRun, sent: r.Signalled) -> None:
+    """One that fitted its type at the sender is taken as it is. If it cannot be read here, the run blocks then."""
+    if not sent.typed and (unfit := run.plan.why_unfit(sent.event, sent.value, run.state)):
+        run.reject(r.Rejected(sent.event, storable(unfit)), sent)
+    else:
+        run.record(r.Signalled(sent.event, sent.value, bool(sent.typed), sent.sent_as))

@@ -1,0 +1,144 @@
+"""Asking the store what is due: runs to claim, mail for those already here, and when to ask next.
+
+Anything that may have made work due asks for a poll, and the worker's tick does so regardless. A deadline
+is acted on only after a poll, so that a signal stored before it is seen first.
+"""
+
+import asyncio
+import functools
+import itertools
+from collections import Counter, deque
+from collections.abc import Mapping
+from operator import attrgetter
+
+from asyncflow.client.committer import back_off
+from asyncflow.runtime.run.run import WAITING, OwnedRun
+from asyncflow.runtime.shared.alarm import MovableAlarm
+from asyncflow.runtime.shared.services import Services
+from asyncflow.runtime.worker.queues import Queue
+from asyncflow.runtime.worker.table import RunTable
+from asyncflow.stores.protocol import Poll, Work
+
+_CLAIM = 250
+_FIRST_SHARE = 8
+"""How many tasks of a list a worker takes before it has shown that it can keep up."""
+
+
+class Poller:
+    _resync = False
+    """The store may think that this worker owns runs which it does not hold."""
+    _backlog = False
+    """There may be more to claim than there was room for."""
+    _polling = _squeeze = False
+    _seen_commits = -1
+
+    def __init__(self, services: Services, queues: Mapping[str, Queue], table: RunTable) -> None:
+        self._services, self._table = services, table
+        self._wanted = asyncio.Event()
+        self._wanted.set()
+        self._queues = deque(queues)
+        self._shares = {name: _FIRST_SHARE for name, queue in queues.items() if queue.is_task}
+        self._finished: dict[str, int] = {}
+        self._alarm = MovableAlarm(services.clock, self.poll_soon)
+        self._timers_due: dict[OwnedRun, None] = {}
+
+    def poll_soon(self) -> None:
+        self._wanted.set()
+
+    def poll_at(self, due: float) -> None:
+        if self._alarm.at is None or due < self._alarm.at:
+            self._alarm.move(due)
+
+    def resync(self) -> None:
+        self._resync = True
+        self.poll_soon()
+
+    def on_room(self) -> None:
+        if self._backlog:
+            self.poll_soon()
+
+    def on_timer(self, run: OwnedRun) -> None:
+        self._timers_due[run] = None
+        self.poll_soon()
+
+    def on_gone(self, queue: str) -> None:
+        if queue in self._shares:
+            self._finished[queue] = self._finished.get(queue, 0) + 1
+        if self._backlog:
+            self.poll_soon()
+
+    def tick(self) -> None:
+        self._squeeze = self._backlog
+        for queue, held in self._held().items():
+            # Doubling what is claimed only once a tick leaves the other workers time to take their share.
+            self._shares[queue] = max(_FIRST_SHARE, 2 * held) + self._finished.pop(queue, 0)
+        self.poll_soon()
+
+    def _held(self) -> dict[str, int]:
+        held = dict.fromkeys(self._shares, 0)
+        if held:
+            for run in self._table.runs.values():
+                if run.queue.name in held and run.phase is not WAITING:
+                    held[run.queue.name] += 1
+        return held
+
+    def catch_up(self) -> None:
+        """Poll, unless it has since the last commit."""
+        if self._seen_commits != self._services.committer.commits:
+            self.poll_soon()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._polling or self._wanted.is_set()
+
+    def stop(self) -> None:
+        self._alarm.move(None)
+
+    async def serve(self) -> None:
+        failures = 0
+        while True:
+            await self._wanted.wait()
+            self._polling = True
+            try:
+                # No commit is in flight meanwhile, so the store and the worker agree on what is owned.
+                async with self._services.committer.lock:
+                    self._wanted.clear()
+                    await self._poll()
+                failures = 0
+            except Exception as error:
+                self.resync()
+                await back_off(error, failures := failures + 1)
+            self._polling = False
+            await asyncio.sleep(0)
+
+    async def _poll(self) -> None:
+        services, table = self._services, self._table
+        now, room = services.clock.time(), min(table.room(), _CLAIM)
+        if room <= 0 and self._squeeze and table.may_squeeze_in():
+            room = 1
+        self._squeeze, held = False, self._held()
+        self._queues.rotate()  # so that no machine's backlog starves another's
+        most = {name: max(0, self._shares[name] - held[name]) if name in held else room for name in self._queues}
+        holding, self._resync = set(table.runs) if self._resync else None, False
+        work = await services.store.poll(Poll(most, now, max(room, 0), holding))
+        self._seen_commits = services.committer.commits
+        claimed = Counter(row.machine for row, _ in work.claimed)
+        self._backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in held)
+        if work.more_mail or (work.claimed and self._backlog):
+            self.poll_soon()
+        self._hand_out(work, now)
+        if work.next_due is None or work.next_due > now:
+            self._alarm.move(work.next_due)
+
+    def _hand_out(self, work: Work, now: float) -> None:
+        table = self._table
+        for row, batches in work.claimed:
+            run = table.hold(row.id, row.machine, row.epoch, row.seq)
+            table.quarantine.admit(run, row, batches, work.mail, None if work.more_mail else now)
+        for id, mail in itertools.groupby(work.mail, attrgetter("run")):
+            if addressee := table.runs.get(id):
+                addressee.guard(functools.partial(addressee.receive, list(mail), now))
+        if not work.more_mail:
+            due, self._timers_due = self._timers_due, {}
+            for each in due:
+                each.guard(functools.partial(each.expire, now))

@@ -1,0 +1,117 @@
+"""An owned run as its worker executes it: loading it, starting its states, and bringing it its mail."""
+
+import asyncio
+import math
+
+from asyncflow.client.committer import until_answered
+from asyncflow.core import records as r
+from asyncflow.core.fold import apply
+from asyncflow.core.names import INPUT
+from asyncflow.core.state import CHILD, OPEN, WAIT
+from asyncflow.history.restore import restore
+from asyncflow.runtime.attempt import arguments
+from asyncflow.runtime.attempt.attempt import Attempt
+from asyncflow.runtime.attempt.scope import Operations
+from asyncflow.runtime.durable import remote
+from asyncflow.runtime.durable.children import ChildRun
+from asyncflow.runtime.durable.operations import Durable
+from asyncflow.runtime.run.run import LOADING, Holder, OwnedRun
+from asyncflow.runtime.shared.services import Services
+from asyncflow.runtime.worker.inbox import Inbox
+from asyncflow.runtime.worker.queues import Queue
+from asyncflow.stores.protocol import Batch, Mail, Row
+
+_FIRED_AT_ONCE = 1000
+
+
+class Resident(OwnedRun):
+    operations: Operations = Durable()
+    missed_mail = False
+    _unfired = 0
+    _inbox: Inbox | None = None
+
+    def __init__(
+        self, services: Services, holder: Holder, queue: Queue, id: str, epoch: int, seq: int, local: bool
+    ) -> None:
+        super().__init__(services, holder, queue.plan, queue.task_list, id, epoch, seq, local)
+        self.queue = queue
+
+    def adopt(self, records: list[r.Record]) -> None:
+        """Begin a run that was created here, from the records that it was created with."""
+        for record in records:
+            apply(self.state, record)
+        self.hand_back() if self.services.draining else self._begin()
+
+    def load(self, row: Row, batches: list[Batch], now: float | None, alone: bool) -> None:
+        """`now` is the time up to which all its mail is on its way, if it is. `alone`: it may kill the process."""
+        self.spawn(self._load, row, batches, now, alone)
+
+    async def _load(self, row: Row, batches: list[Batch], now: float | None, alone: bool) -> None:
+        checkpoint = await until_answered(self.services.store.checkpoint, self.id) if row.checkpoint else None
+        self.reader.keep(batches)
+        state = await restore(checkpoint, self.task_list.read_strategy, self.source(row.seq))
+        await self._checkpoints.loaded(checkpoint, state, self.reader.bytes_read)
+        if alone:
+            await self.services.committer.drained()  # the other suspects must be back in the store first
+        self.state = state
+        if not state.declared:
+            self.record(
+                remote.assignment(state.first[INPUT].value or b"") if self.queue.is_task else self.plan.declared
+            )
+        while state.rejectable and (unreadable := arguments.rejectable_need(self)):
+            self.reject(unreadable[0], await self.recall(unreadable[1]))
+        for node in state.nodes.values():
+            if node.kind == WAIT:
+                self.arm(node)
+        if self._inbox is not None:
+            self._inbox.fold_into(self, math.inf if now is None else now)
+        if missing := self.plan.missing(state):
+            self.block(missing)
+            return
+        if now is not None:
+            self.expire(now)
+        self.journal.set_status("running", urgent=False)  # the store must hear that it is no longer due
+        self._begin()
+        self.check_rest()
+
+    def receive(self, mail: list[Mail], now: float) -> None:
+        self._inbox = self._inbox or Inbox()
+        self._inbox.add(mail, self.journal.folded_mail())
+        if self.has_left:
+            self.missed_mail = True
+        elif self._inbox.has_unread and self.phase is not LOADING:
+            self.wake()
+            self._inbox.fold_into(self, now)
+
+    def fire(self, paths: list[str]) -> None:
+        state, services = self.state, self.services
+        if len(paths) > _FIRED_AT_ONCE and not self.has_left:
+            self._unfired += 1
+            self.spawn(self._fire_in_turns, paths)
+            return
+        for path in paths:
+            node = state.nodes.get(path)
+            if node is None or node.status != OPEN or path in self.scheduler.members or self.has_left:
+                continue
+            if services.draining:
+                self.hold_back()
+            elif state.start_at is not None and state.start_at > services.clock.time() and not state.cancelled:
+                self.timers.delay(path, state.start_at)
+            elif node.kind == CHILD:
+                ChildRun(self, node, None).start()
+            elif node.needs and all([state.first[name].value is None for name in node.needs]):
+                self.record(r.Skipped(path))
+            elif (signature := self.plan.find(node.task)) is None:
+                self.block(self.plan.lacks(node.task))
+            else:
+                Attempt(self, self.operations, node, None, signature, None).start(services.context.copy())
+
+    async def _fire_in_turns(self, paths: list[str]) -> None:
+        for start in range(0, len(paths), _FIRED_AT_ONCE):
+            self.fire(paths[start : start + _FIRED_AT_ONCE])
+            await asyncio.sleep(0)
+        self._unfired -= 1
+        self.check_rest()
+
+    def is_at_rest(self) -> bool:
+        return not self._unfired and super().is_at_rest()
