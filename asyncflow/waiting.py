@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 _EAGER = getattr(getattr(asyncio, "eager_task_factory", None), "__code__", None)
 """What every eager task factory shares, from Python 3.12."""
+_TIDY = 4096
+"""At each multiple of this length, a queue is rid of those who were served elsewhere."""
 
 
 def lazy_task(
@@ -44,7 +46,7 @@ class Slots:
 
     @property
     def is_contended(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue) and not self.free
 
     def take(self) -> bool:
         """Take one if it is free. Nobody is waiting then."""
@@ -53,12 +55,18 @@ class Slots:
         self.free -= 1
         return True
 
-    async def acquire(self) -> None:
+    async def acquire(self, lenders: deque[asyncio.Future[None]] | None = None) -> None:
+        """The caller also joins `lenders`, a queue whose keeper may hand it a slot of its own first."""
         if self.free:
             self.free -= 1
             return
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queue.append(turn)
+        for queue in (self._queue,) if lenders is None else (self._queue, lenders):
+            queue.append(turn)
+            if len(queue) % _TIDY == 0 and queue[len(queue) // 2].done():
+                waiting = [each for each in queue if not each.done()]
+                queue.clear()
+                queue += waiting
         try:
             await turn
         except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""The commands that keep going: `run`, `worker` and `dashboard`."""
+"""The commands that load code or keep going: `run`, `worker`, `check` and `dashboard`."""
 
 import asyncio
 import contextlib
@@ -132,6 +132,23 @@ async def worker(
                 raise
 
 
+@command("check")
+@click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
+async def check(targets: tuple[str, ...], store: str | None, as_json: bool) -> int:
+    """Name the unfinished runs that this code would block, and exit with 1 if there are any. It changes nothing."""
+    with stdout_kept_clear():
+        async with load_all(targets, store) as runtime:
+            log_to_stderr("warning", as_json=False)
+            misfits = [misfit async for misfit in runtime.check()]
+    if as_json:
+        say_json([{"id": misfit.id, "reason": misfit.reason} for misfit in misfits])
+    else:
+        for misfit in misfits:
+            say(one_line(f"{misfit.id}: {misfit.reason}"))
+        note(f"this code would block {len(misfits)} run(s)" if misfits else "this code fits every unfinished run")
+    return 1 if misfits else 0
+
+
 @command("dashboard", stopping_is_success=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8765, show_default=True, help="0 takes a free one.")
 async def dashboard(port: int, store: str | None, as_json: bool) -> None:
@@ -147,4 +164,4 @@ async def dashboard(port: int, store: str | None, as_json: bool) -> None:
         await serve(client, port, lambda url: say_json({"url": url}) if as_json else say(f"The dashboard is at {url}"))
 
 
-COMMANDS = [run, worker, dashboard]
+COMMANDS = [run, worker, check, dashboard]

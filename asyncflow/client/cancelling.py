@@ -35,6 +35,8 @@ async def end_by_force(connection: Connection, id: str) -> None:
             state = await connection.state(row)
         except DamagedHistory:
             state = RunState()
+            for child in await connection.store.watched_by(id):
+                await connection.send(child.id, r.Cancelled(), None, None)
         records: list[r.Record] = [] if state.forced else [r.Cancelled(force=True)]
         for record in records:
             apply(state, record)

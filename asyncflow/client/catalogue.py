@@ -81,7 +81,7 @@ class Catalogue:
         try:
             if known is not None and input is None:
                 return machine, known.encode_input(None), known
-            data = self.codec.loose(input)
+            data = self.codec.send(input)
             if known is not None and (unfit := known.why_unfit(INPUT, data)):
                 raise EncodingError(unfit)
         except EncodingError as error:

@@ -18,12 +18,13 @@ from asyncflow.errors import RunConflict, RunNotFound
 from asyncflow.history.reader import Reader
 from asyncflow.history.restore import catch_up, from_checkpoint
 from asyncflow.machine.plan import Plan
-from asyncflow.stores.protocol import ENDED, Batch, Create, Row, Send, Store, Transaction
+from asyncflow.stores.protocol import ENDED, UNLISTED, Batch, Create, Row, Send, Store, Transaction
 from asyncflow.tuning import Tuning
 
 Claim = tuple[Plan, Callable[[Create, list[r.Record]], None]]
 
 _MOST_PAUSE = 0.25
+_MOST_LOOKS = 20
 
 
 def fresh_id() -> str:
@@ -96,6 +97,18 @@ class Connection:
         """The code here for a waiting run, if no other worker could take the run, so that this code decides."""
         plan = self.hosted(row.machine) if row.status == "waiting" else None
         return None if plan is None or await self.store.has_other_taker(row.id) else plan
+
+    async def blocked_beneath(self, row: Row) -> list[Row]:
+        """The blocked runs that a waiting run waits for, directly or through its tasks on other lists."""
+        blocked, waiting = [], [row] if row.status == "waiting" else []
+        for parent in waiting:
+            children = await self.store.watched_by(parent.id)
+            blocked += [child for child in children if child.status == "blocked"]
+            waiting += [
+                each for each in children[:_MOST_LOOKS] if each.status == "waiting" and UNLISTED in each.machine
+            ]
+            del waiting[_MOST_LOOKS:]
+        return blocked
 
     async def state(self, row: Row) -> RunState:
         checkpoint = await self.store.checkpoint(row.id) if row.checkpoint else None

@@ -1,6 +1,6 @@
 """Where a run stands, in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 
@@ -110,7 +110,11 @@ def _unfinished(state: RunState, now: float) -> Iterator[tuple[StateInfo, bool]]
                 True,
             )
         elif node.status == OPEN:
-            beneath = [child for child in state.children(node) if child.status == OPEN or child.kind == BRANCH]
+            beneath = [
+                child
+                for child in state.children(node)
+                if child.status == OPEN or (child.kind == BRANCH and child.failure)
+            ]
             waits_for = _waits_for(state, node, now)
             info = StateInfo(name, "waiting" if waits_for else "running", waits_for, node.failures)
             yield info, node.kind == JOIN or not beneath
@@ -123,12 +127,18 @@ def _unconsumed(state: RunState) -> list[str]:
         name
         for name, queue in state.unconsumed.items()
         for occurrence in queue
-        if not occurrence.source and not (name in needed and occurrence == state.first.get(name))
+        if not occurrence.source
+        and not (name in needed and name in state.first and occurrence.is_same(state.first[name]))
     ]
 
 
-def describe(row: Row, state: RunState, unread: list[Mail], plan: Plan | None, now: float) -> Description:
-    """`plan` is today's code for the run's machine, where no worker but the caller could take the run."""
+def describe(
+    row: Row, state: RunState, unread: list[Mail], plan: Plan | None, now: float, blocked: Sequence[Row] = ()
+) -> Description:
+    """`plan` is today's code for the run's machine, where no worker but the caller could take the run.
+
+    `blocked` are runs that it waits for.
+    """
     status = status_now(row, now)
     unfinished = [] if status in FINAL else list(islice(_unfinished(state, now), MOST_STATES))
     mail = [r.decode(each.body) for each in unread if each.body]
@@ -144,6 +154,7 @@ def describe(row: Row, state: RunState, unread: list[Mail], plan: Plan | None, n
         reasons, unfinished = [f"it starts at {_at(state.start_at)}"], []
     elif status == "running" and row.owner is None:
         reasons = [f"it waits for a runtime that hosts {row.machine!r} to take it up", *reasons]
+    reasons += [f"run {each.id!r}, which it waits for, is blocked: {each.reason}" for each in blocked[:1]]
     if state.cancelled and status not in FINAL:
         reasons.insert(0, "it is being cancelled")
     if signals:

@@ -1,12 +1,14 @@
 """Appending a repair to a run from outside it."""
 
+import msgspec
+
 from asyncflow.client.connection import Connection
 from asyncflow.core import records as r
 from asyncflow.core.repair import Repair, refusal
 from asyncflow.errors import EncodingError, RunFinished, RunNotFound, UsageError
 from asyncflow.history.restore import catch_up
 from asyncflow.machine.plan import Plan
-from asyncflow.stores.protocol import FINAL, Append, Batch, Row, Status
+from asyncflow.stores.protocol import FINAL, UNLISTED, Append, Batch, Row, Status
 
 _VERBS = {r.Retried: "retried", r.Rewound: "rewound", r.Resumed: "resumed"}
 
@@ -37,9 +39,18 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     state = await connection.state(row)
     deciding = await connection.sole_plan(row)
     blocked = row.status == "blocked" or bool(deciding and deciding.missing(state))
-    why = refusal(state, record, blocked)
     # A blocked run with nothing that may be reopened is just given to the workers again.
     unblock = blocked and record == r.Retried()
+    if isinstance(record, r.Retried) and blocked:
+        record = msgspec.structs.replace(record, blocked=True)
+    elif isinstance(record, r.Retried) and not (record.events or state.failed):
+        # Its tasks on other lists are runs that are not listed, so a retry reaches them through it.
+        tasks = [each for each in await connection.blocked_beneath(row) if UNLISTED in each.machine]
+        for task in tasks:
+            await repair(connection, task.id, record, plan)
+        if tasks:
+            return
+    why = refusal(state, record)
     if why and not unblock:
         raise UsageError(f"run {id!r} cannot be {verb}: {why}")
     for name, value in record.events.items() if isinstance(record, r.Retried) else ():
@@ -48,7 +59,9 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     while True:
         seized = await seize(connection, id)
         await catch_up(state, connection.reader(id), seized.seq)
-        why = refusal(state, record, blocked and seized.status not in FINAL)
+        why = refusal(state, record)
+        if seized.status in FINAL and isinstance(record, r.Retried):
+            why = f"it is {seized.status}"
         status = seized.status if why and (not unblock or seized.status in FINAL) else "running"
         if await append_seized(connection, seized, [] if why else [record], status):
             break

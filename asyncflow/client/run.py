@@ -143,10 +143,10 @@ class Run(Generic[Out]):
         try:
             state = await connection.state(row)
         except DamagedHistory:
-            if row.status != "blocked":
+            if row.status not in ("blocked", "cancelled"):
                 raise
             state = RunState()  # the reason says what is wrong with it
-        return describe(row, state, unread, hosted, connection.clock.time())
+        return describe(row, state, unread, hosted, connection.clock.time(), await connection.blocked_beneath(row))
 
     async def until_waiting(self) -> None:
         """Return once nothing in the run or its children is running: it waits, is blocked, or has ended."""

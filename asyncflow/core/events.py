@@ -4,6 +4,8 @@ from bisect import bisect_right, insort
 from collections.abc import Iterator
 from operator import attrgetter
 
+import msgspec
+
 from asyncflow.core.names import INPUT, root_of
 from asyncflow.core.records import Occurrence, Woke
 from asyncflow.core.state import FAILED, OPEN, PENDING, WAIT, Agenda, Node, RunState
@@ -103,7 +105,9 @@ def _oldest(state: RunState, wait: Node, name: str) -> int | None:
     """The index of the oldest occurrence of `name` that `wait` may take."""
     queue = state.unconsumed.get(name, ())
     index = bisect_right(queue, wait.added, key=_seq) if wait.fresh else 0
-    return index if index < len(queue) else None
+    if index >= len(queue) or (wait.strict and wait.due is not None and queue[index].sent_at > wait.due):
+        return None
+    return index
 
 
 def consume(state: RunState, wait: Node, name: str) -> None:
@@ -122,6 +126,24 @@ def forget_taken(state: RunState, wait: Node) -> None:
     if root.consumed and wait.received in root.consumed:
         root.consumed.remove(wait.received)
     wait.received = None
+
+
+def complete(state: RunState, name: str, value: bytes, wait: Node | None) -> None:
+    """Replace an occurrence's value. Whoever holds the event's first occurrence reads it from `state.first`."""
+    old = wait.received[1] if wait and wait.received else state.first[name]
+    new = msgspec.structs.replace(old, value=value)
+    if name in state.first and state.first[name].is_same(old):
+        state.first[name] = new
+    elif wait is not None:
+        consumed = state.nodes[root_of(wait.path)].consumed or []
+        if place := next((n for n in range(-1, -1 - len(consumed), -1) if consumed[n] == wait.received), 0):
+            consumed[place] = name, new
+        wait.received = name, new
+
+
+def as_completed(state: RunState, name: str, occurrence: Occurrence) -> Occurrence:
+    first = state.first.get(name)
+    return first if first is not None and first.is_same(occurrence) else occurrence
 
 
 def give_back(state: RunState, name: str, occurrence: Occurrence) -> None:

@@ -198,8 +198,8 @@ def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
         for added in growth.states:
             assert added.name not in state.nodes, f"{added.name!r} is added twice"
             _add_state(state, added, source)
-        for name, value in growth.emits:
-            events.raise_event(state, name, Occurrence(state.seq, value, source))
+        for part, (name, value) in enumerate(growth.emits, 1):
+            events.raise_event(state, name, Occurrence(state.seq, value, source, part=part))
     if not branches:
         return
     if state.exported is not None and not node.parent:
@@ -259,7 +259,12 @@ def _woke(state: RunState, record: r.Woke) -> None:
 
 
 def _signalled(state: RunState, record: r.Signalled) -> None:
-    events.raise_event(state, record.event, Occurrence(state.seq, record.value, checked=True, typed=record.typed))
+    occurrence = Occurrence(state.seq, record.value, "", "", True, record.typed, record.sent_at)
+    events.raise_event(state, record.event, occurrence)
+
+
+def _completed(state: RunState, record: r.Completed) -> None:
+    events.complete(state, record.event, record.value, state.nodes.get(record.path))
 
 
 def _rejected(state: RunState, record: r.Rejected) -> None:
@@ -269,12 +274,17 @@ def _rejected(state: RunState, record: r.Rejected) -> None:
     if not record.path:
         return
     wait = state.nodes[record.path]
-    if wait.received and state.first.get(record.event) == wait.received[1] and not wait.received[1].source:
+    if (
+        wait.received
+        and record.event in state.first
+        and state.first[record.event].is_same(wait.received[1])
+        and not wait.received[1].source
+    ):
         needed = any(record.event in node.needs for node in state.top_level())
         if not needed:
             events.replace_first(state, record.event)
     events.forget_taken(state, wait)
-    wait.status, wait.settled = OPEN, 0
+    wait.status, wait.settled, wait.strict = OPEN, 0, True
     events.listen(state, wait)
     for name in wait.needs:
         state.waiters[name] = dict.fromkeys(sorted(state.waiters[name], key=lambda p: state.nodes[p].added))
@@ -345,6 +355,7 @@ def _matched(state: RunState, record: r.Matched) -> None:
     if (node := state.nodes.get(record.path)) is not None:
         node.aside, node.matched = False, state.seq
         if node.kind == WAIT and node.status == OPEN:
+            node.strict = True
             events.listen(state, node)
 
 
@@ -377,6 +388,7 @@ _RULES: dict[type, Callable[[RunState, Any], None]] = {
     r.Looped: _looped,
     r.Woke: _woke,
     r.Signalled: _signalled,
+    r.Completed: _completed,
     r.Rejected: _rejected,
     r.Abandoned: _abandoned,
     r.Cancelled: _cancelled,

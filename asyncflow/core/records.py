@@ -48,6 +48,13 @@ class Occurrence(Stored):
     """Whether it was known to fit when stored. If it no longer does, the code has changed."""
     typed: bool | None = None
     """For a signal, as in `Signalled`."""
+    sent_at: float = 0.0
+    part: int = 0
+    """Tells apart the events that one record raises."""
+
+    def is_same(self, other: "Occurrence") -> bool:
+        """Its value may have been completed in between."""
+        return self.seq == other.seq and self.part == other.part
 
 
 class AddState(Stored):
@@ -143,7 +150,7 @@ class Waiting(Stored, tag="waiting"):
     harmless: bool = False
     """Always, except in histories of 0.1.0, where a wait after a cancel counted as clean-up."""
     length: float | None = None
-    """For a timeout: the seconds that its block was given."""
+    """The seconds that a timeout's block was given, or that a sleep was asked for."""
 
 
 class Spawned(Stored, tag="spawned"):
@@ -218,6 +225,15 @@ class Signalled(Stored, tag="signalled"):
     """Whether it fitted a type at its sender. None in histories of 0.1.0, where it may stand for a state's result."""
     sent_as: str | None = None
     """Its sender's key."""
+    sent_at: float = 0.0
+
+
+class Completed(Stored, tag="completed"):
+    """Plain data has been validated and given its defaults: that of the wait at `path`, or else the event's first."""
+
+    event: str
+    value: bytes
+    path: str = ""
 
 
 class Rejected(Stored, tag="rejected"):
@@ -302,6 +318,8 @@ class Retried(Stored, tag="retried"):
     events: dict[str, bytes] = {}
     force: bool = False
     rematch: bool = False
+    blocked: bool = False
+    """The run was blocked, which `force` takes to mean that no worker can read a signal."""
 
 
 class Rewound(Stored, tag="rewound"):
@@ -341,6 +359,7 @@ Record = (
     | Looped
     | Woke
     | Signalled
+    | Completed
     | Rejected
     | Abandoned
     | Cancelled

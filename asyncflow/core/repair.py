@@ -22,12 +22,12 @@ def _states(state: RunState) -> list[Node]:
     return [node for node in state.top_level() if node.kind == STATE]
 
 
-def refusal(state: RunState, record: Repair, blocked: bool = False) -> str | None:
+def refusal(state: RunState, record: Repair) -> str | None:
     """Why the run cannot be mended in this way, or None if it can."""
     if isinstance(record, Resumed):
         return None if state.cancelled_by == record.by and not state.active else "its parent has not cancelled it"
-    frees_a_block = blocked and isinstance(record, Retried) and (record.force or record.rematch)
-    if state.cancelled and not (frees_a_block and record == Retried(force=True)):
+    frees_a_block = isinstance(record, Retried) and record.blocked and (record.force or record.rematch)
+    if state.cancelled and not (frees_a_block and record == Retried(force=True, blocked=True)):
         return "it was cancelled"
     if isinstance(record, Rewound):
         if any(node.path == record.path for node in _states(state)):
@@ -52,7 +52,7 @@ def retry(state: RunState, record: Retried) -> None:
     for name, value in record.events.items():
         source = state.first[name].source if name in state.first else ""
         state.first[name] = Occurrence(state.seq, value, source)
-    if record.force:
+    if record.force and record.blocked:
         state.rejectable = _signals_in_hand(state)
     for node in [] if state.cancelled else [state.nodes[path] for path in state.failed]:
         if record.force or not reopening.compensated(state, node):

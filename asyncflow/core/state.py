@@ -80,6 +80,8 @@ class Node(Stored):
     earlier_rounds: tuple[int, int] = (0, 0)
     """When its current round of `again` began, and how much of `consumed` is from before."""
 
+    strict: bool = False
+    """A wait that was not listening at its deadline, and so must mind when a signal was sent."""
     harmless: bool = False
     cleaned_up: bool = False
     """It made calls after it was told of a cancel, which may have undone its earlier ones."""

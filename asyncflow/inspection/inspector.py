@@ -54,14 +54,17 @@ class Inspector:
             row, now = await self.row(id), connection.clock.time()
             unread = await connection.store.inbox(id, MOST_STATES)
             plan, codec = await connection.sole_plan(row), connection.codec
-            basis = row, status_now(row, now), [mail.id for mail in unread], plan
+            blocked = await connection.blocked_beneath(row)
+            basis = row, status_now(row, now), [mail.id for mail in unread], plan, blocked
             if memory.report is None or memory.basis != basis:
                 digest = await _digest(connection, memory, row)
                 value = await self.result(id)
                 result = preview(value, _RESULT_CHARACTERS, indent=True) if row.status == "completed" else None
 
                 def make() -> Report:
-                    return report_of(digest, describe(row, digest.state, unread, plan, now), result, codec, now)
+                    return report_of(
+                        digest, describe(row, digest.state, unread, plan, now, blocked), result, codec, now
+                    )
 
                 # This looks at every state, and the loop may be a runtime's.
                 memory.report, memory.basis = await asyncio.to_thread(make), basis

@@ -147,7 +147,7 @@ class Plan:
             return NULL
         try:
             if self.types[INPUT] is Any and not consumers:
-                return self.codec.loose(value)
+                return self.codec.send(value)
             return self.codec.form(self.types[INPUT]).encode(value)
         except EncodingError as error:
             where = f" (state {consumers[0][0].name!r})" if consumers else ""
@@ -160,6 +160,13 @@ class Plan:
         if given is Any and wanted is Any:
             return self.codec.plain(occurrence.value)
         return self.codec.reader(given, wanted)(occurrence.value)
+
+    def complete(self, name: str, occurrence: Occurrence, wanted: Any) -> bytes | None:
+        """What to record in place of plain data that gets defaults or is converted as it is read, if anything."""
+        try:
+            return self.codec.complete(wanted, occurrence.value or NULL, self.given(name, occurrence))
+        except EncodingError:
+            return None  # which reading it will report
 
     def given(self, name: str, occurrence: Occurrence) -> Any:
         producer = self.find(occurrence.task) if occurrence.task else None

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, Self
 
 import anyio
@@ -19,6 +19,7 @@ from asyncflow.history.strategies import TaskList
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.task import Task
 from asyncflow.reactors import ReactorPool
+from asyncflow.runtime.rehearsal.check import Misfit, check
 from asyncflow.runtime.schedules import Schedule, Ticker
 from asyncflow.runtime.shared import settings
 from asyncflow.runtime.worker.worker import Worker
@@ -112,6 +113,22 @@ class Runtime(Client):
     def client(self) -> Client:
         """One that has this runtime's store and knows its machines' types, but executes nothing."""
         return _Companion(self._store, self.catalogue, self._clock, self._telemetry)
+
+    async def check(self) -> AsyncIterator[Misfit]:
+        """The unfinished runs that this code would block, each with its `.id` and `.reason`. Use it before a deploy.
+
+        It writes nothing and begins no call. A body that has recorded calls is rerun as far as the last of them.
+        """
+        if self._entered:
+            raise UsageError("check() is for a runtime that is not open, since opening it takes up the runs")
+        self._entered = True
+        misfits = check(self._store, self.catalogue, self._clock, self._tuning, self._settings)
+        try:
+            async with contextlib.aclosing(misfits):
+                async for misfit in misfits:
+                    yield misfit
+        finally:
+            self._entered = False
 
     # Opening and closing.
 

@@ -112,6 +112,9 @@ class MemoryStore:
         self._memory.hints[self._worker] = hint
         self.renew()
 
+    async def open_to_read(self) -> None:
+        pass
+
     async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
         self._machines, self._leftovers = machines, leftovers
         self._enrol()

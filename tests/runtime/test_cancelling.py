@@ -355,3 +355,11 @@ async def test_a_forced_cancel_ends_a_run_whose_history_is_damaged(damaged):
     await run.cancel(force=True)
     with pytest.raises(RunCancelled):
         await run.result()
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_forced_cancel_ends_a_run_whose_history_is_damaged_and_reaches_its_child(damaged):
+    runtime, log = damaged
+    await ended_by_force(await runtime.get("x"))
+    await (kid := await runtime.get("kid")).until_waiting()
+    assert ((await kid.describe()).status, log) == ("cancelled", SAGA)

@@ -11,6 +11,7 @@ import pytest
 from asyncflow import Machine, Retry, RunCancelled, add_branch, child, current, fork, now, patched, sleep, timeout, wait
 from asyncflow.testing import VirtualClock
 from tests.runtime.errands import Errands, failure, in_memory, redeployed, stopped
+from tests.support import eventually, forever
 
 
 def then_waits(calls):
@@ -75,6 +76,17 @@ async def test_a_mismatch_names_both_calls_and_loses_nothing(start):
     await second.aclose()
     assert await (await (await start(old.machine)).get("x")).result() == "LAST"
     assert (old.done, new.done) == (["a", "last"], [])
+
+
+@pytest.mark.parametrize("words", ["xab", "axb"])
+@in_memory
+async def test_a_call_that_an_insertion_has_moved_to_a_new_key_is_not_repeated(start, words):
+    def release(words):
+        return Errands(lambda e: asyncio.gather(*map(e.do, words), wait("go")))
+
+    new = release(words)
+    found = await stopped(await redeployed(start, release("ab"), new))
+    assert (found.status, new.done) == ("blocked", [])
 
 
 @in_memory
@@ -157,6 +169,15 @@ async def test_timers_harmless_tasks_and_explicit_keys_do_not_bind(start):
         return [await e.do("a"), await e.do("b")]
 
     assert await (await redeployed(start, Errands(old), Errands(new))).result() == ["A", "B"]
+
+
+@in_memory
+async def test_leaving_out_a_harmless_call_does_not_block_the_next(start):
+    def release(words):
+        return then_waits(lambda e: in_turn(*[lambda word=word: e.alert(word) for word in words]))
+
+    found = await stopped(await redeployed(start, release(["slow", "begun"]), release(["begun"])))
+    assert found.status == "completed"
 
 
 @in_memory
@@ -296,6 +317,19 @@ async def test_an_added_branch_never_runs_another_task_in_place_of_a_missing_one
     assert "'follow_up'" in found.reason
 
 
+@in_memory
+async def test_a_key_never_runs_one_task_with_the_arguments_of_another(start):
+    old = Errands(lambda e: e.do.options(key="k")("a"))
+    new = Errands(lambda e: e.other.options(key="k")("b"))
+    old.held.add("a")
+    first = await start(old.machine)
+    await first.start(old.machine, id="x")
+    await old.begun["a"].wait()
+    await first.aclose()
+    await stopped(await (await start(new.machine)).get("x"))
+    assert "a" not in new.done
+
+
 # Code that is deterministic between its calls.
 
 
@@ -393,6 +427,48 @@ async def guarded_by_a_patch(e):
 )
 async def test_deterministic_code_is_never_blocked(body, result):
     assert await Errands(body).survives("abc") == result
+
+
+@pytest.mark.parametrize("rest", [lambda: sleep(86400), lambda: wait("go")], ids=["sleep", "wait"])
+@in_memory
+async def test_a_background_call_goes_on_after_a_restart(start, rest):
+    async def body(e):
+        background = asyncio.create_task(e.do("a"))
+        await rest()
+        await background
+
+    e = Errands(body)
+    e.held.add("a")
+    first = await start(e.machine)
+    await first.start(e.machine, id="x")
+    await e.begun["a"].wait()
+    await first.aclose()
+    e.held.clear()
+    await (await (await start(e.machine, park_after=0)).get("x")).until_waiting()
+    assert (e.done, e.effects) == (["a", "a"], ["a"])
+
+
+@in_memory
+async def test_a_timeout_that_fell_between_two_calls_falls_there_again(start):
+    clock, hangs = VirtualClock(), [True]
+
+    async def body(e):
+        with contextlib.suppress(TimeoutError):
+            async with timeout(60):
+                await e.do("a")
+                if hangs and hangs.pop():
+                    await forever()
+                await e.do("too late")
+        await e.do("instead")
+        return await wait("go")
+
+    e = Errands(body)
+    run = await (await start(e.machine, clock=clock, park_after=0)).start(e.machine)
+    await eventually(lambda: not hangs)
+    await clock.advance(61, patience=0.01)
+    await run.until_waiting()
+    await run.signal("go", 7)
+    assert ((await stopped(run)).status, e.done) == ("completed", ["a", "instead"])
 
 
 async def test_now_is_the_runtimes_time_and_the_same_on_every_rerun(start):

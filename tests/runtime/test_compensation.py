@@ -61,6 +61,16 @@ async def then_another_error(e):
         raise ValueError("refunded") from None
 
 
+async def made_beforehand(e):
+    refund = e.do("refund")
+    try:
+        e.trip()
+    except ConnectionError:
+        await refund
+        raise
+    refund.close()
+
+
 async def undoes_when_cancelled(e):
     try:
         await hangs_once()
@@ -115,6 +125,7 @@ HANDLERS = {
     "finally": in_finally,
     "exit stack": in_an_exit_stack,
     "another error": then_another_error,
+    "made beforehand": made_beforehand,
     "a fork": lambda e: in_except(e, lambda e: fork(e.do, ["refund"])),
     "a task list": lambda e: in_except(e, lambda e: e.afar("refund")),
     "a thread": lambda e: in_except(e, lambda e: e.in_thread("refund")),
@@ -197,6 +208,20 @@ async def test_retry_sees_clean_up_at_any_depth(start, where):
     assert e.done == ["charge", "refund", "ship"]
 
 
+@in_memory
+async def test_a_call_that_undoes_its_callers_work_is_not_retried(start):
+    e = order(lambda e: check_stock())
+
+    @e.machine.task
+    async def check_stock() -> None:
+        await in_except(e)
+
+    run = await (await start(e.machine)).start(e.machine)
+    await failure(run)
+    with pytest.raises(UsageError, match="rewind"):
+        await run.retry()
+
+
 async def test_harmless_calls_in_a_handler_are_made_anew_for_each_failure():
     async def body(e):
         await e.do("charge")
@@ -242,6 +267,21 @@ async def test_a_failure_that_was_handled_to_the_end_stops_no_retry():
     e = Errands(body, retry=AT_ONCE)
     e.broken.add("card")
     assert await e.survives(["invoice", "ship"]) == "SHIP"
+
+
+async def test_an_error_within_a_fallback_is_retried():
+    async def body(e):
+        try:
+            return await e.do("card")
+        except TaskFailed:
+            await e.do("invoice")
+            if current().attempt == 1:
+                raise ConnectionError from None
+            return await e.do("post")
+
+    e = Errands(body, retry=AT_ONCE)
+    e.broken.add("card")
+    assert await e.survives(["invoice", "post"]) == "POST"
 
 
 async def test_retry_goes_on_after_a_handler_that_only_alerted_and_waited():

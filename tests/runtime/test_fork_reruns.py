@@ -147,6 +147,25 @@ async def test_a_set_is_refused_only_where_results_could_be_mispaired(start, kin
     assert sorted(e.done) == list("abcd")
 
 
+@in_memory
+async def test_failures_are_never_paired_with_other_members_of_a_set(start):
+    async def body(e):
+        numbers = {8, 1}  # which iterates in that order
+        try:
+            results = await fork(check, numbers, return_exceptions=True)
+        except UsageError:
+            return [8]
+        return [number for number, result in zip(numbers, results, strict=True) if result is not None]
+
+    e = Errands(body)
+
+    @e.machine.task
+    async def check(number: int) -> None:
+        assert number != 8
+
+    assert await (await start(e.machine)).run(e.machine) == [8]
+
+
 async def raise_the_first(e):
     results = await fork(e.do, list("abcd"), return_exceptions=True)
     for result in results:

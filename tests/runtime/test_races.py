@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import pytest
 
-from asyncflow import Retry, TaskFailed, current, sleep, timeout, wait
+from asyncflow import Retry, TaskFailed, current, fork, sleep, timeout, wait
 from asyncflow.testing import VirtualClock
 from tests.runtime.errands import Errands, failure, in_memory, redeployed, stopped
 from tests.support import forever
@@ -31,6 +31,10 @@ async def by_wait(call):
     await asyncio.wait([asyncio.ensure_future(call)])
 
 
+async def by_as_completed(call):
+    await next(iter(asyncio.as_completed([call])))
+
+
 async def by_task_group(call):
     async with asyncio.TaskGroup() as group:
         group.create_task(call)
@@ -41,12 +45,33 @@ async def by_anyio(call):
         group.start_soon(awaiting, call)
 
 
+async def passed_on(call, put, get):
+    async def producer():
+        await call
+        put()
+
+    task = asyncio.create_task(producer())
+    await get()
+    await task
+
+
+async def by_queue(call):
+    queue = asyncio.Queue()
+    await passed_on(call, lambda: queue.put_nowait(None), queue.get)
+
+
+async def by_event(call):
+    event = asyncio.Event()
+    await passed_on(call, event.set, event.wait)
+
+
 async def by_yielding(call):
     await call
     await asyncio.sleep(0)
 
 
-LAYERS = [by_gather, by_shield, by_wait_for, by_wait, by_task_group, by_anyio, by_yielding]
+LAYERS = [by_gather, by_shield, by_wait_for, by_wait, by_as_completed, by_task_group, by_anyio]
+LAYERS += [by_queue, by_event, by_yielding]
 
 
 async def winners_of(start, contender):
@@ -120,6 +145,22 @@ async def test_the_last_of_a_wide_gather_is_not_overtaken_in_its_own_gather(star
 
 
 @in_memory
+async def test_a_result_keeps_its_win_through_a_pipeline_of_queues(start):
+    async def pipeline(call):
+        queues = [asyncio.Queue() for _ in range(20)]
+
+        async def stage(source, sink):
+            sink.put_nowait(await source())
+
+        sources = [lambda: call, *[queue.get for queue in queues]]
+        stages = [asyncio.create_task(stage(source, sink)) for source, sink in zip(sources, queues, strict=False)]
+        await queues[-1].get()
+        assert all(each.done() for each in stages)
+
+    assert await winners_of(start, lambda e: pipeline(e.do("a"))) == {"fast"}
+
+
+@in_memory
 async def test_a_rerun_that_is_slow_to_make_the_winning_call_still_sees_it_win(start):
     pauses = [1.2, 0]
 
@@ -165,6 +206,18 @@ async def escaping(e, step):
         await step("a")
 
 
+async def gathered_and_raised(e, step):
+    async with timeout(60):
+        [result] = await asyncio.gather(step("a"), return_exceptions=True)
+    raise result
+
+
+async def forked_and_raised(e, step):
+    async with timeout(60):
+        [result] = await fork(step, ["a"], return_exceptions=True)
+    raise result
+
+
 async def alerted_and_raised(e, step):
     try:
         await escaping(e, step)
@@ -173,7 +226,7 @@ async def alerted_and_raised(e, step):
         raise
 
 
-@pytest.mark.parametrize("body", [escaping, alerted_and_raised])
+@pytest.mark.parametrize("body", [escaping, gathered_and_raised, forked_and_raised, alerted_and_raised])
 @in_memory
 async def test_a_call_that_a_retry_reopens_is_bounded_by_its_block(start, body):
     e, clock = Errands(lambda e: body(e, step)), VirtualClock()

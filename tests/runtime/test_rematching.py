@@ -178,6 +178,15 @@ async def test_a_rematch_reaches_branches_and_keeps_their_children(start):
     assert (await run.result(), sorted(new.done)) == ([["aa", "bb"], None], ["check a", "check b"])
 
 
+async def timers_swapped(e, is_new):
+    if is_new:
+        await e.do("new")
+    else:
+        await sleep(0)
+    await e.other("a")
+    await sleep(3600)
+
+
 async def timeout_kept(e, is_new):
     if is_new:
         await e.do("new")
@@ -189,7 +198,7 @@ async def timeout_kept(e, is_new):
         return
 
 
-@pytest.mark.parametrize("body", [timeout_kept])
+@pytest.mark.parametrize("body", [timers_swapped, timeout_kept])
 @in_memory
 async def test_a_rematched_timer_keeps_its_own_deadline(start, body):
     old, new, clock = Errands(lambda e: body(e, False)), Errands(lambda e: body(e, True)), VirtualClock()
@@ -250,7 +259,33 @@ async def test_a_rematch_frees_a_run_whose_unfinished_task_was_renamed(start):
     assert await run.result() == "after"
 
 
-@pytest.mark.parametrize("kind", [list])
+@in_memory
+async def test_a_mismatch_on_another_task_list_is_shown_and_freed_through_its_run(start):
+    def release(inserted):
+        e = Errands(lambda e: step())
+
+        @e.machine.task(task_list="far")
+        async def step() -> str:
+            if inserted:
+                await e.other("new")
+            await e.do("a")
+            await sleep(60)
+            return "done"
+
+        return e
+
+    old, new, clock = release(False), release(True), VirtualClock()
+    first = await start(old.machine, clock=clock)
+    await (await first.start(old.machine, id="x")).until_waiting()
+    await first.aclose()
+    run = await (await start(new.machine, clock=clock)).get("x")
+    await clock.advance(61)
+    assert "ReplayMismatch" in (await run.describe()).reason
+    await run.retry(rematch=True)
+    assert (await run.result(), new.done) == ("done", ["new"])
+
+
+@pytest.mark.parametrize("kind", [list, iter])
 @in_memory
 async def test_a_rematch_frees_a_half_read_source_that_changed(start, kind):
     def release(words):

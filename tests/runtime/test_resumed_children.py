@@ -75,6 +75,15 @@ async def test_it_goes_on_under_the_same_keys_at_a_retry_policys_next_attempt(wa
     assert await e.survives(["charge", "settle"], machines=machines) == "SETTLE"
 
 
+@pytest.mark.parametrize("way", WAYS[1:])
+@pytest.mark.parametrize(
+    ("clean_up", "effects"), [("do", ["charge", "undo", "charge", "settle"]), ("alert", ["charge", "undo", "settle"])]
+)
+async def test_it_starts_afresh_only_if_its_clean_up_may_have_undone_something(way, clean_up, effects):
+    e, machines = paying(way, in_a_group, clean_up, retry=Retry(delay=0))
+    assert await e.survives(effects, machines=machines) == "SETTLE"
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("clean_up", "charges"), [("do", 2), ("alert", 1)])
 @in_memory
@@ -119,7 +128,7 @@ async def test_a_child_that_someone_else_cancelled_stays_cancelled(start):
 
 
 @in_memory
-async def test_a_resumed_child_keeps_its_finished_states_and_its_signals(start):
+async def test_a_resumed_child_keeps_its_finished_states_and_its_signals(start, park_after):
     async def body(e):
         paid = asyncio.ensure_future(child(kid, id="kid"))
         await wait("check")
@@ -140,7 +149,7 @@ async def test_a_resumed_child_keeps_its_finished_states_and_its_signals(start):
     async def third(numbers: list[int]) -> int:
         return sum(numbers)
 
-    runtime = await start(e.machine, kid)
+    runtime = await start(e.machine, kid, park_after=park_after)
     run = await runtime.start(e.machine)
     await run.until_waiting()
     payment = await runtime.get("kid")
@@ -152,6 +161,34 @@ async def test_a_resumed_child_keeps_its_finished_states_and_its_signals(start):
     await run.until_waiting()
     await payment.signal("b", 10)
     assert (await run.result(), await payment.result(), e.done) == (111, 111, ["charge"])
+
+
+async def test_a_child_that_lost_a_race_stays_cancelled_at_the_retry():
+    async def beside(e, payment):
+        paid = asyncio.ensure_future(payment())
+        await sleep(30)
+        paid.cancel()
+        await asyncio.wait([paid])
+        await e.do("instead")
+        if current().attempt == 1:
+            raise ConnectionError
+        await sleep(3600)
+
+    e, machines = paying("child", beside, retry=Retry(delay=0))
+    await e.survives(["charge", "instead"], machines=machines)
+
+
+@pytest.mark.parametrize("way", ["call", "child"])
+async def test_a_failure_that_is_lost_while_its_calls_stop_leaves_none_to_hang(way):
+    async def beside(e, payment):
+        async with asyncio.TaskGroup() as group:
+            paid = group.create_task(payment())
+            await sleep(30)
+            e.trip()
+        return paid.result()
+
+    e, machines = paying(way, beside, retry=Retry(delay=0))
+    assert await e.survives(["charge", "settle"], machines=machines, patience=5) == "SETTLE"
 
 
 @pytest.mark.parametrize("shape", ["loop", "fork"])

@@ -6,7 +6,7 @@ import pytest
 
 from asyncflow import Client, Event, Machine, WaitTimeout, add_state, wait
 from asyncflow.testing import VirtualClock
-from tests.runtime.errands import in_memory, stopped
+from tests.runtime.errands import failure, in_memory, stopped
 from tests.support import reaches
 
 
@@ -96,12 +96,52 @@ async def test_a_wait_keeps_its_deadline_when_its_signal_is_rejected(blocked):
 
 
 @in_memory
+async def test_a_signal_sent_after_the_deadline_does_not_replace_a_rejected_one(blocked):
+    _, run, clock = await blocked("wait", second=False)
+    await clock.advance(3600)
+    await run.signal("approved", {"by": "late"})
+    await reaches(run, "blocked")
+    await run.retry(force=True)
+    assert await run.result() == []
+
+
+@in_memory
 async def test_a_state_whose_need_was_rejected_waits_for_another(blocked):
     _, run, _ = await blocked("needs", second=False)
     await run.retry(force=True)
     await reaches(run, "waiting")
     await run.signal("approved", {"by": "third"})
     assert await run.result() == ["third"]
+
+
+@in_memory
+async def test_an_earlier_force_rejects_no_signal_that_was_readable_then(start):
+    def release(kind):
+        m = Machine("m")
+
+        @m.state
+        async def decide() -> str:
+            approval = await wait(Event("approved", kind))
+            if broken:
+                raise ConnectionError
+            await wait("go")
+            return approval.by
+
+        return m
+
+    broken = True
+    new = await start(m := release(New))
+    run = await new.start(m, id="x")
+    await run.signal(*URGENT)
+    await failure(run)
+    broken = False
+    await run.retry(force=True)
+    await run.until_waiting()
+    await new.aclose()
+    run = await (await start(release(Old))).get("x")
+    await run.signal("go")
+    await run.until_waiting()
+    assert (await run.describe()).status == "blocked"
 
 
 @pytest.mark.parametrize("early", [False, True], ids=["while it runs", "before any worker"])

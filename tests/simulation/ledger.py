@@ -141,9 +141,10 @@ class Ledger:
         other = self._work_of.setdefault(_here(), work)
         self.demand(other == work, f"{work} has the key of {other}")
         self.demand(self._key_of.setdefault(work, key) == key or self.reset, f"the key of {work} changed")
+        store = asyncio.get_running_loop().process.store
+        self.demand(store.holds_its_lease(), f"{current().state} began on a worker whose lease had run out")
         if key in self.books[id := _here()[0]].keys:
             # A worker that has lost the run cannot know what has finished since.
-            store = asyncio.get_running_loop().process.store
             self.demand(not store.knows_that_it_owns(id), f"{current().state} of run {id} ran after it had finished")
 
     def needs_finished(self, task, step, args):

@@ -7,7 +7,6 @@ thaws, and a killed one's for good, so its `finally` blocks no more run than the
 import asyncio
 import contextlib
 import itertools
-from collections import deque
 from heapq import heappop, heappush
 
 MOST_TURNS = 300_000
@@ -36,6 +35,17 @@ class _Task(asyncio.Task):
         return self._number
 
 
+class _Handle(asyncio.Handle):
+    __slots__ = ("process",)
+
+
+class _TimerHandle(asyncio.TimerHandle):
+    __slots__ = ("number", "process")
+
+    def __lt__(self, other):
+        return (self.when(), self.number) < (other.when(), other.number)
+
+
 class VirtualLoop(asyncio.BaseEventLoop):
     def __init__(self, turn_seconds):
         super().__init__()
@@ -43,21 +53,23 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.now = 0.0
         self.process = self.outside = Process("outside")
         self._turn_seconds, self._turns = turn_seconds, 0
-        self._soon, self._later, self._numbers = deque(), [], itertools.count()
+        self._numbers = itertools.count()
 
     def time(self):
         return self.now
 
     def call_soon(self, callback, *args, context=None):
-        handle = asyncio.Handle(callback, args, self, context)
-        self._soon.append((self.process, handle))
+        handle = _Handle(callback, args, self, context)
+        handle.process = self.process
+        self._ready.append(handle)
         return handle
 
     call_soon_threadsafe = call_soon
 
     def call_at(self, when, callback, *args, context=None):
-        handle = asyncio.TimerHandle(when, callback, args, self, context)
-        heappush(self._later, (when, next(self._numbers), self.process, handle))
+        handle = _TimerHandle(when, callback, args, self, context)
+        handle.number, handle.process = next(self._numbers), self.process
+        heappush(self._scheduled, handle)
         return handle
 
     def create_task(self, coroutine, **options):
@@ -77,7 +89,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def thaw(self, process):
         if not process.dead:
             process.stopped = False
-            self._soon += [(process, handle) for handle in process.held]
+            self._ready += process.held
             process.held.clear()
 
     def unwind(self, processes):
@@ -98,15 +110,16 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.run_until_complete(last := self.create_task(cancel_all()))
 
     def _run_once(self):
-        soon, later = self._soon, self._later
+        soon, later = self._ready, self._scheduled
         self._turns += 1
         if self._turns > MOST_TURNS or not (soon or later):
             raise Stuck(f"no end after {self._turns} turns of the loop")
-        self.now = (self.now if soon else max(self.now, later[0][0])) + self._turn_seconds
-        while later and later[0][0] <= self.now:
-            soon.append(heappop(later)[2:])
+        self.now = (self.now if soon else max(self.now, later[0].when())) + self._turn_seconds
+        while later and later[0].when() <= self.now:
+            soon.append(heappop(later))
         for _ in range(len(soon)):
-            process, handle = soon.popleft()
+            handle = soon.popleft()
+            process = handle.process
             if process.stopped:
                 process.held.append(handle)
             elif not handle._cancelled:

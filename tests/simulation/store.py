@@ -34,6 +34,9 @@ class FaultyStore(MemoryStore):
 
         await super().open(lease, pass_on)
 
+    def holds_its_lease(self):
+        return self._world.memory.leases.get(self._worker, 0.0) >= self._world.loop.now
+
     def knows_that_it_owns(self, id):
         return self._world.ledger.books[id].grant == (self, self._epochs.get(id))
 

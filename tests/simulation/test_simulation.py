@@ -89,6 +89,13 @@ def release_despite_unread_mail(monkeypatch):
     monkeypatch.setattr(MemoryStore, "_append", forgetting_mail)
 
 
+def ignore_the_lease(monkeypatch):
+    async def permit(*_):
+        pass
+
+    monkeypatch.setattr(run.OwnedRun, "permit", permit)
+
+
 def forbid_a_pause(monkeypatch):
     monkeypatch.setitem(attempt.TRANSITIONS, attempt.PAUSED, set())
 
@@ -113,6 +120,7 @@ def failure_of(seed):
         (grow_before_succeeding, "began before"),
         (hand_over_in_call_order, "a rerun of"),
         (release_despite_unread_mail, "never settled"),
+        (ignore_the_lease, "lease had run out"),
         (forbid_a_pause, "went from PAUSED"),
         (forbid_waking, "went from WAITING to RUNNING"),
     ],

@@ -5,10 +5,15 @@
 3. one of the worker's `concurrency` slots;
 4. and then the clock of its `timeout` starts.
 
-While it awaits a durable call it keeps only the first, and its clock stands still.
+While it awaits a durable call it gives up the second, and its clock stands still. It lends its slot to the tasks and
+branches that it awaits, and has it back after them, so whoever holds a lock across a call can always go on. It returns
+the slot while it awaits a timer, an event or a child run, and when nothing beneath it has a use for the loan.
 """
 
+from __future__ import annotations
+
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,23 +25,25 @@ from asyncflow.runtime.shared.limits import Gate
 
 
 class Admission:
-    pool_slot: Slot | None = None
-    time_limit: TimeLimit | None = None
-    awaiting = 0
-    """How many durable calls the attempt's tasks await."""
-    waits_for_limit = waits_for_slot = False
-    _has_slot = _is_over = False
+    waits_for_limit = waits_for_slot = _was_spare = False
     _gate: Gate | None = None
     _work = ""
     """The attempt's idempotency key, if it may run on a thread."""
 
-    def __init__(self, run: OwnedRun, signature: Signature) -> None:
-        self._run, self._signature = run, signature
+    def __init__(self, run: OwnedRun, signature: Signature, lender: Admission | None) -> None:
+        self._run, self._signature, self._lender = run, signature, lender
+        self.pool_slot: Slot | None = None
+        self.time_limit: TimeLimit | None = None
+        self._awaiting = 0
+        """How many durable calls the attempt's tasks await."""
+        self._has_slot = self._has_spare = self._is_over = False
+        self._borrowers: deque[asyncio.Future[None]] | None = None
 
     def enter_at_once(self) -> bool:
         """The commonest case, which needs no await."""
         if self._signature.on_loop and not self._signature.gated:
-            self._has_slot = self._run.services.slots.take()
+            lender = self._lender
+            self._has_slot = lender._lend() if lender and lender._has_spare else self._run.services.slots.take()
         return self._has_slot
 
     async def enter(self, limit_key: Callable[[], bytes], work: Callable[[], str]) -> None:
@@ -44,7 +51,12 @@ class Admission:
             self._work = work()
         if self._signature.gated:
             await self._pass_gate(limit_key())
-        await self.take_slots()
+        await self._take_slots(self._lender)
+
+    def decline_loan(self) -> None:
+        """It will not begin for a while."""
+        if self._lender is not None:
+            self._lender.return_spare()
 
     async def _pass_gate(self, key: bytes) -> None:
         """A run stays in memory while it queues for a limit or counts against one."""
@@ -52,6 +64,8 @@ class Admission:
         gate = run.services.gates.of(task, key, task.limit, task.rate)
         self.waits_for_limit = True
         run.pin()
+        if gate.is_full:
+            self.decline_loan()
         try:
             await gate.enter()
             self._gate = gate
@@ -64,6 +78,10 @@ class Admission:
             self.leave_gate()
 
     async def take_slots(self) -> None:
+        """To go on after a call."""
+        await self._take_slots(self)
+
+    async def _take_slots(self, lender: Admission | None) -> None:
         services, slot = self._run.services, None
         if not self._signature.on_loop:
             if thread := services.pools.lingering.get(self._work):
@@ -71,18 +89,19 @@ class Admission:
             slot = await services.pools.pool_for(self._signature).slot()
         self.waits_for_slot = True
         try:
-            await services.slots.acquire()
+            await (services.slots.acquire() if lender is None else lender._borrow())
         except BaseException:
             if slot is not None:
                 slot.release()
             raise
         finally:
             self.waits_for_slot = False
-        if self._has_slot or self.awaiting or self._is_over:  # a helper task got there first
+        if self._has_slot or self._awaiting or self._is_over:  # a helper task got there first
             services.slots.release()
             if slot is not None:
                 slot.release()
             return
+        self.return_spare()
         self._has_slot, self.pool_slot = True, slot
         if self.time_limit is not None:
             self.time_limit.go()
@@ -91,15 +110,59 @@ class Admission:
         self.time_limit = TimeLimit(task, seconds, is_working)
         self.time_limit.go()
 
-    def release_slots(self) -> None:
+    # Lending.
+
+    def _lend(self) -> bool:
+        self._has_spare = self._was_spare = False
+        return True
+
+    async def _borrow(self) -> None:
+        if self._has_spare:
+            self._lend()
+            return
+        if self._borrowers is None:
+            self._borrowers = deque()
+        await self._run.services.slots.acquire(self._borrowers)
+
+    def _keep(self) -> None:
+        """Hold a slot for the next to need it: a borrower that is waiting, one that is about to, or itself."""
+        while self._borrowers:
+            if not (turn := self._borrowers.popleft()).done():
+                turn.set_result(None)
+                return
+        self._has_spare = True
+
+    def return_spare(self) -> None:
+        if self._has_spare:
+            self._lend()
+            self._run.services.slots.release()
+
+    def return_spare_if_unused(self) -> None:
+        """Since this was last called."""
+        if self._was_spare:
+            self.return_spare()
+        self._was_spare = self._has_spare
+
+    # Stopping and going on.
+
+    def pause(self, lend: bool) -> None:
+        self._awaiting += 1
         if self.time_limit is not None:
             self.time_limit.halt()
+            self.time_limit.sample_if_helper()
+        if self.pool_slot is not None:
+            self.pool_slot.release()
+            self.pool_slot = None
         if self._has_slot:
             self._has_slot = False
-            self._run.services.slots.release()
-            if self.pool_slot is not None:
-                self.pool_slot.release()
-                self.pool_slot = None
+            self._keep()
+            if not lend:
+                self.return_spare()
+
+    def stand_back(self) -> None:
+        """Let its calls have its slots, though its own task is not awaiting them."""
+        self.pause(lend=True)
+        self._awaiting -= 1
 
     def yield_slot(self) -> None:
         """Give up the worker's slot though the code is running, with its clock still going."""
@@ -107,19 +170,13 @@ class Admission:
             self._has_slot = False
             self._run.services.slots.release()
 
-    def pause(self) -> None:
-        self.awaiting += 1
-        self.release_slots()
-        if self.time_limit is not None:
-            self.time_limit.sample_if_helper()
-
     def resume(self, may_wait: bool) -> bool:
         """False if `take_slots` must be awaited before going on."""
-        self.awaiting -= 1
-        if self.awaiting or self._is_over or self._has_slot:
+        self._awaiting -= 1
+        if self._awaiting or self._is_over or self._has_slot:
             return True
-        if self._signature.on_loop and self._run.services.slots.take():
-            self._has_slot = True
+        if self._signature.on_loop and (self._has_spare or self._run.services.slots.take()):
+            self._has_slot, self._has_spare, self._was_spare = True, False, False
         elif may_wait:
             return False
         if self.time_limit is not None:
@@ -130,8 +187,18 @@ class Admission:
         """Its code has ended. It counts against its limit until its calls have too."""
         self._is_over = True
         if self.time_limit is not None:
+            self.time_limit.halt()
             self.time_limit.stop_sampling()
-        self.release_slots()
+        if self.pool_slot is not None:
+            self.pool_slot.release()
+            self.pool_slot = None
+        if self._has_slot or self._has_spare:
+            self._has_slot = self._has_spare = False
+            lender = self._lender
+            if lender is None or lender._has_slot or lender._has_spare or lender._is_over:
+                self._run.services.slots.release()
+            else:
+                lender._keep()
 
     def leave_gate(self) -> None:
         if (gate := self._gate) is not None:

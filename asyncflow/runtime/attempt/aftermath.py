@@ -1,10 +1,10 @@
 """What an attempt's failure means for the calls that it had made: which caused it, answered it, or fell with it."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 
 from asyncflow.core.names import CALL
 from asyncflow.core.reopening import failed_branches
-from asyncflow.core.state import BRANCH, FAILED, STOPPED, WAIT, Node, RunState
+from asyncflow.core.state import BRANCH, DONE, FAILED, STOPPED, WAIT, Node, RunState
 from asyncflow.runtime.replay import failures
 
 
@@ -13,17 +13,18 @@ class Aftermath:
         self,
         state: RunState,
         node: Node,
-        error: BaseException,
+        related: list[BaseException],
         answers: Set[str],
         in_time: Set[str],
         is_harmless: Callable[[Node], bool],
     ) -> None:
         self._state, self._node, self._in_time, self._is_harmless = state, node, in_time, is_harmless
-        related = failures.related(error)
         failed_calls = filter(None, map(failures.call_of, related))
         self._failed_calls = [failed for failed in failed_calls if failed.path.startswith(node.path + CALL)]
         self._unwound = any(isinstance(each, BaseExceptionGroup) for each in related)
-        self.passed_on = any((failed := failures.call_of(leaf)) and not failed.own for leaf in failures.leaves(error))
+        self.passed_on = any(
+            (failed := failures.call_of(leaf)) and not failed.own for leaf in failures.leaves(related[0])
+        )
         """It is a call's failure, and not the attempt's own."""
         children = [child for child in state.children(node) if child.kind != BRANCH]
         self._answers = [child for child in children if child.path in answers]
@@ -31,8 +32,17 @@ class Aftermath:
         self._last_call = max([child.added for child in self._before], default=0)
         self.compensation = next(filter(self._has_effects, self._answers), None)
         """A call that may have undone an earlier one."""
-        if not any(map(self._has_effects, self._before)):
+        if self.compensation is not None and not any(map(self._has_effects, self._earlier())):
             self.compensation = None
+
+    def _earlier(self) -> Iterator[Node]:
+        """What it had begun before the failure, and what its callers had finished."""
+        yield from self._before
+        node = self._node
+        while node.parent:
+            node = self._state.nodes[node.parent]
+            if node.barrier is None:
+                yield from (call for call in self._state.children(node) if call.status == DONE and not call.aside)
 
     def _has_effects(self, call: Node) -> bool:
         return call.kind != WAIT and not self._is_harmless(call)
@@ -58,11 +68,12 @@ class Aftermath:
     def released(self) -> tuple[str, ...]:
         return tuple(call.path for call in self._answers)
 
-    def released_by_policy(self) -> tuple[str, ...]:
-        """A `Retry` replays a call's recorded failure, and so takes the same way out as this attempt did."""
-        if all(failed.own for failed in self._failed_calls):
-            return self.released()
+    def harmless_answers(self) -> tuple[str, ...]:
         return tuple(call.path for call in self._answers if call.kind != WAIT and self._is_harmless(call))
+
+    def replays_its_way_out(self) -> bool:
+        """Whether the next attempt will meet the same recorded failure, and handle it as this one did."""
+        return not all(failed.own for failed in self._failed_calls)
 
     def causes(self) -> tuple[str, ...]:
         nodes = self._state.nodes

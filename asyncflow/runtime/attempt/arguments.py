@@ -32,6 +32,19 @@ def of(run: OwnedRun, node: Node, signature: Signature, shared: Args) -> tuple[l
     return values[:split], dict(zip(node.keywords, values[split:], strict=True))
 
 
+def complete(run: OwnedRun, node: Node, signature: Signature) -> bool:
+    """Record what reading a state's needs would add to them. Whether the state must wait for that to be durable."""
+    for slot, name in enumerate(node.needs if node.looped is None else (), len(node.args or ())):
+        occurrence = run.state.first[name]
+        if (
+            occurrence.value
+            and occurrence.value[0] in b"[{"
+            and signature.accepts(len(node.args or ()) + len(node.needs))
+        ):
+            run.complete(name, occurrence, signature.form(slot).annotation)
+    return run.completed_at > run.journal.stored
+
+
 def _stored(
     run: OwnedRun, node: Node, signature: Signature, args: Args, keywords: tuple[str, ...] = (), more: int = 0
 ) -> list[Any]:
@@ -48,6 +61,8 @@ def _of_state(run: OwnedRun, node: Node, signature: Signature) -> list[Any]:
     own, first = node.args or (), run.state.first
     values = _stored(run, node, signature, own, (), len(node.needs))
     for slot, name in enumerate(node.needs, len(own)):
+        if name not in first:
+            continue  # a rehearsal asks about states that have yet to fire
         occurrence, form = first[name], signature.form(slot)
         if occurrence.value is None:
             if not form.optional:
@@ -77,7 +92,9 @@ def rejectable_need(run: OwnedRun) -> tuple[Rejected, int] | None:
     """A signal that has fired a state, cannot be read, and has been given up on by a forced retry, and its place."""
     state = run.state
     for node in state.top_level():
-        signature = run.plan.find(node.task) if node.kind == STATE and node.status == OPEN else None
+        signature = (
+            run.plan.find(node.task) if node.kind == STATE and node.status == OPEN and not node.children else None
+        )
         if (
             signature is None
             or node.looped is not None

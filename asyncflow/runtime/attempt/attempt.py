@@ -15,6 +15,7 @@ import contextvars
 import enum
 import inspect
 import sys
+import time
 from collections.abc import Callable
 
 from asyncflow.client.telemetry import Outcome
@@ -30,7 +31,6 @@ from asyncflow.runtime.attempt.arguments import Refused
 from asyncflow.runtime.attempt.cancellation import Cancellation
 from asyncflow.runtime.attempt.portable import call_in
 from asyncflow.runtime.attempt.scope import Operations, Scope
-from asyncflow.runtime.replay import failures
 from asyncflow.runtime.run.run import OwnedRun
 from asyncflow.runtime.shared.introspection import awaited_by, is_locked_out
 
@@ -74,7 +74,7 @@ class Attempt(Scope):
         self.run, self.operations, self.node, self.parent = run, operations, node, parent
         self.depth = 0 if parent is None else parent.depth + 1
         self.signature, self._ended, self._tag, self._shared = signature, ended, tag, shared
-        self.seat = Admission(run, signature)
+        self.seat = self.lender = Admission(run, signature, None if parent is None else parent.lender)
         self.calls = self.pending = None
         self._cancellation: Cancellation | None = None
 
@@ -89,12 +89,16 @@ class Attempt(Scope):
         try:
             if node.failures or node.round or node.cancelled or services.committer.queued > services.tuning.queue_bytes:
                 await self._prepare()
+            if node.kind == STATE and arguments.complete(run, node, signature):
+                await run.journal.durable()
             if not admission.enter_at_once():
                 await admission.enter(self._limit_key, lambda: self.idempotency_key)
                 if self._should_stand_down():
                     admission.end()
                     admission.leave_gate()
                     return self._settle(None)
+            if time.monotonic() > run.trusted_until:
+                await run.permit(node, lambda: arguments.of(run, node, signature, self._shared))
             self.phase = RUNNING
             CONTEXT.set(self)
             if (ambient := sys.exception()) is not None:
@@ -145,6 +149,7 @@ class Attempt(Scope):
             await run.journal.durable()
         if not node.cancelled and (early or (run.services.draining and node.looped is not None and not node.children)):
             self.phase = PAUSED
+            self.seat.decline_loan()
             await run.pause(node)
             self.phase = QUEUED
         await run.services.committer.room()
@@ -201,7 +206,7 @@ class Attempt(Scope):
             error.args[0] if isinstance(error, Refused) else error,
             is_final=isinstance(error, Refused),
             timed_out=limit is not None and limit.expired,
-            answers=calls.made_on_account_of(failures.related(error)) if calls else set(),
+            answers=calls.made_on_account_of if calls else lambda errors: set(),
             in_time=set(calls.in_time if calls else ()),
             tag=self._tag,
         )
@@ -245,7 +250,7 @@ class Attempt(Scope):
 
     def on_cancel(self, refused: bool = False) -> None:
         if self.phase is RUNNING:
-            self._cancellation = self._cancellation or Cancellation(self.open_calls(), self.seat.release_slots)
+            self._cancellation = self._cancellation or Cancellation(self.open_calls(), self.seat.stand_back)
             self._cancellation.check(refused)
         elif self.phase is PAUSED or (self.phase is QUEUED and not (self.node.children or self.node.interrupted)):
             assert self.task is not None
@@ -258,6 +263,10 @@ class Attempt(Scope):
             return self.run.timers.is_paused(self.node.path)
         owed_a_cancel = self._cancellation is not None and self._cancellation.is_overdue_soon
         return self.calls is not None and not owed_a_cancel and self.calls.is_idle()
+
+    def is_ending(self) -> bool:
+        """It has ended, and its calls have not. Parking now would lose how it ended."""
+        return self.phase is DRAINING
 
     def stop(self) -> None:
         if self._cancellation is not None:

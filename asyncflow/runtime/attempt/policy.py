@@ -1,11 +1,12 @@
 """The record that an attempt's return value or exception becomes. These are functions of their arguments alone."""
 
 import asyncio
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 import attrs
 
 from asyncflow.clock import Clock, moment
+from asyncflow.codec import as_sent
 from asyncflow.core import records as r
 from asyncflow.core.state import STATE, Node, RunState
 from asyncflow.errors import EncodingError, Skip, UsageError
@@ -34,8 +35,8 @@ class Ending:
     is_final: bool = False
     """Another attempt would only repeat the error."""
     timed_out: bool = False
-    answers: Set[str] = frozenset()
-    """The calls that it made on account of the error."""
+    answers: Callable[[list[BaseException]], Set[str]] = lambda errors: frozenset()
+    """The calls that it made on account of any of those errors."""
     in_time: Set[str] = frozenset()
     """Its timeouts whose blocks ended well."""
     tag: str = ""
@@ -46,7 +47,8 @@ def success(
 ) -> r.Record:
     try:
         if type(value) is not Again:
-            return r.Done(node.path, signature.result.encode(value), growth, tag)
+            data = signature.result.encode(value)
+            return r.Done(node.path, data if node.parent else as_sent(data), growth, tag)
         if node.cancelled:
             return r.Stopped(node.path)
         signature.check(len(value.args))
@@ -69,21 +71,23 @@ def failure(state: RunState, node: Node, plan: Plan, signature: Signature, endin
         error = UsageError(f"{ending.state!r} raised Skip, but only a declared or added state can be skipped")
         error.__cause__, is_final = ending.error, True
     stored = failures.capture(error, ending.state, task.raises, plan.codec)
-    aftermath = Aftermath(state, node, error, ending.answers, ending.in_time, plan.is_harmless)
+
+    def aftermath_of(related: list[BaseException]) -> Aftermath:
+        return Aftermath(state, node, related, ending.answers(related), ending.in_time, plan.is_harmless)
+
+    aftermath = aftermath_of(failures.related(error))
     # A cancel that has not reached it yet costs it no attempts, as a repair of its caller may go on with it.
-    is_final = is_final or aftermath.passed_on or bool(node.interrupted) or isinstance(error, task.raises)
+    is_final |= aftermath.passed_on or bool(node.interrupted) or failures.listed(error, task.raises) is not None
     pause = None if is_final or signature.retry is None else signature.retry.pause(error, node.failures + 1)
-    undoing = aftermath.compensation
-    if pause is not None and undoing is None:
-        return r.Retrying(
-            node.path, stored, now + pause, aftermath.reopen(), ending.tag, aftermath.released_by_policy()
-        )
-    if pause is not None and undoing is not None:
+    if pause is not None:
+        # A policy replays the failures of calls, and so the handling of them. Only its own error may not come again.
+        own = aftermath_of(failures.related(error, replayed=False))
+        if own.compensation is None:
+            released = {*aftermath.harmless_answers(), *(() if own.replays_its_way_out() else own.released())}
+            return r.Retrying(node.path, stored, now + pause, own.reopen(), ending.tag, tuple(sorted(released)))
         stored.message += (
-            f" (not retried: while handling this it called {undoing.task!r}, which may have undone "
+            f" (not retried: while handling this it called {own.compensation.task!r}, which may have undone "
             f"its earlier calls; if it undoes nothing, mark it harmless=True)"
         )
-    reopen = tuple(dict.fromkeys([*aftermath.reopen(), *aftermath.overtaken()]))
-    return r.Failed(
-        node.path, stored, reopen, aftermath.causes(), undoing is not None, ending.tag, aftermath.released()
-    )
+    reopen, undone = tuple(dict.fromkeys([*aftermath.reopen(), *aftermath.overtaken()])), aftermath.compensation
+    return r.Failed(node.path, stored, reopen, aftermath.causes(), undone is not None, ending.tag, aftermath.released())

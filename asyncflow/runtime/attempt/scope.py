@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any, Protocol
 
 from asyncflow.clock import Duration
+from asyncflow.codec import unmarked
 from asyncflow.core import records as r
 from asyncflow.core.names import ADDED, root_of, show
 from asyncflow.core.names import BRANCH as BRANCH_MARK
@@ -21,6 +22,7 @@ from asyncflow.machine.fork import Fork
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.signature import Signature
 from asyncflow.machine.task import Task
+from asyncflow.runtime.attempt.admission import Admission
 from asyncflow.runtime.attempt.growth import Identify, Pending
 from asyncflow.runtime.replay.caller import Seat
 from asyncflow.runtime.replay.calls import Calls
@@ -62,6 +64,8 @@ class Scope(abc.ABC):
     signature: Signature
     depth: int
     seat: Seat
+    lender: Admission
+    """Whose slot its calls or branches may borrow."""
     task: asyncio.Task[None] | None = None
     ambient: BaseException | None = None
     calls: Calls | None = None
@@ -162,7 +166,7 @@ class Scope(abc.ABC):
             if node.kind == BRANCH and node.identity is not None:
                 place = node.identity
             elif node.kind == BRANCH and BRANCH_MARK + ADDED not in str(place):
-                place = place, node.args
+                place = place, node.args and tuple(map(unmarked, node.args))
             parts += place, node.round
         return hashlib.blake2b(r.encode(parts), digest_size=16).hexdigest()
 
@@ -205,9 +209,11 @@ class Scope(abc.ABC):
         return self.open_calls().keys.keyed(name, self.state)
 
     def patched(self, name: str) -> bool:
-        if self.has_ended or self.run.has_left:
-            raise asyncio.CancelledError
         calls = self.open_calls()
+        if self.has_ended:
+            calls.refuse_if_outlived("patched")
+        if self.run.has_left:
+            raise asyncio.CancelledError
         calls.asked_about(name)
         if name not in (self.node.patches or ()):
             self.run.record(r.Patched(self.node.path, name, not calls.is_replaying()))
@@ -217,7 +223,7 @@ class Scope(abc.ABC):
         # What comes before a recorded call was reported the first time.
         if not (self.has_ended or (self.node.children and self.open_calls().is_replaying())):
             path, services = self.state if self.run.state.origin else self.node.path, self.run.services
-            record = r.Reported(path, services.codec.loose(value))
+            record = r.Reported(path, services.codec.send(value))
             if asyncio._get_running_loop() is services.loop:
                 self.run.report(record)
             else:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 
@@ -35,7 +36,7 @@ class TimeLimit:
     def _sample(self) -> None:
         if self._sampler is None and not self.expired:
             interval = min(0.1, self._seconds / 10)
-            self._sampler = self._loop.call_later(interval, self._look, interval)
+            self._sampler = self._loop.call_later(interval, self._look, interval, context=Context())
 
     def stop_sampling(self) -> None:
         if self._sampler is not None:

@@ -58,7 +58,8 @@ async def spawn(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bo
         run.record(spawned)
         node = run.state.nodes[path]
     elif compare or (node.status == OPEN and node.repaired):
-        stored = node.args or (await run.recall(node.added, r.Spawned)).args
+        with calls.comparing():
+            stored = node.args or (await run.recall(node.added, r.Spawned)).args
         same = codec.form(plan.types[INPUT]).same if plan else codec.same
         if not same(stored[0], spawned.args[0]):
             if node.status == OPEN and node.repaired:

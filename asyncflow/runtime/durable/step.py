@@ -1,6 +1,7 @@
 """Calling a task from inside a state."""
 
 import functools
+from types import NoneType
 from typing import Any
 
 from asyncflow.core import records as r
@@ -24,7 +25,13 @@ def call(scope: Scope, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict
 
 async def _call(scope: Scope, calls: Calls, signature: Signature, called: r.Called, compare: bool) -> Any:
     run, load, tag = calls.run, None, "" if compare else signature.name
+    key = called.path
     node = await calls.enter(called, CALL)
+    if node is not None and (called.harmless or node.task != called.task):
+        compare = compare and not called.harmless
+        if await _is_superseded(calls, node, called, signature, not tag):
+            calls.replace(called, key)
+            node = None
     if node is None:
         run.record(called)
         node = run.state.nodes[called.path]
@@ -37,6 +44,19 @@ async def _call(scope: Scope, calls: Calls, signature: Signature, called: r.Call
         else:
             load = functools.partial(_recall, calls, node, signature, called if compare else None)
     return values.result(calls, node, signature, await calls.outcome(node, calls.expect(node, load)))
+
+
+async def _is_superseded(calls: Calls, node: Node, fresh: r.Called, signature: Signature, compare: bool) -> bool:
+    """Whether a call that does not bind gives way to another under its key."""
+    if node.task != fresh.task:
+        if node.status == OPEN and not (node.repaired or node.harmless):
+            raise calls.mismatch(node.path, f"it was a call of {node.task!r}, unfinished, and is now of {fresh.task!r}")
+        return node.status == OPEN
+    if not compare or (node.status != OPEN and signature.result.annotation in (None, NoneType)):
+        return False
+    with calls.comparing():
+        args = node.args if node.args is not None else (await calls.run.recall(node.added, r.Called)).args
+    return signature.difference((args, node.keywords), (fresh.args, fresh.keywords)) is not None
 
 
 async def _recall(calls: Calls, node: Node, signature: Signature, fresh: r.Called | None, _: object) -> r.Record:

@@ -1,10 +1,12 @@
 """`wait`, `sleep` and `now`. Like `timeout`, all are one kind of node: events to wait for, and a deadline."""
 
+import functools
 from datetime import datetime
 from typing import Any
 
-from asyncflow.clock import Duration, moment, to_datetime
+from asyncflow.clock import Duration, moment, seconds, to_datetime
 from asyncflow.core import records as r
+from asyncflow.core.events import as_completed
 from asyncflow.core.names import show, storable
 from asyncflow.core.state import OPEN, WAIT, Node
 from asyncflow.errors import EncodingError, WaitTimeout
@@ -14,6 +16,7 @@ from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.replay import failures
 from asyncflow.runtime.replay.calls import Calls
 from asyncflow.runtime.run import reasons
+from asyncflow.runtime.run.run import OwnedRun
 
 
 def deadline_of(calls: Calls, when: Duration | datetime, what: str) -> float:
@@ -43,6 +46,7 @@ def new_timer(calls: Calls, label: str, key: str | None, deadline: float) -> r.W
 def sleep(scope: Scope, until: Duration | datetime, key: str | None) -> Call:
     calls = scope.open_calls()
     timer = new_timer(calls, "sleep", key, deadline_of(calls, until, "the length of a sleep"))
+    timer.length = None if isinstance(until, datetime) else seconds(until, "the length of a sleep")
     return calls.promise(timer.path, _sleep(calls, timer))
 
 
@@ -78,26 +82,39 @@ def wait(
     return calls.promise(path, _wait(calls, r.Waiting(path, tuple(types), deadline, bool(fresh), True), types))
 
 
+async def _complete(run: OwnedRun, wait: Node, types: dict[str, Any], _: object) -> None:
+    """Before the wait's turn, so that nothing overtakes it while its value's defaults are committed."""
+    if wait.received is not None:
+        name, occurrence = wait.received
+        run.complete(name, as_completed(run.state, name, occurrence), types[name], wait.path)
+        if run.completed_at > run.journal.stored:
+            await run.journal.durable()
+
+
 async def _wait(calls: Calls, waiting: r.Waiting, types: dict[str, Any]) -> Any:
     run = calls.run
     node = await open_wait(calls, waiting)
     path, passed_before = node.path, 0 < node.settled < calls.caller.node.last_call
+    annotations = [*types.values(), *[run.plan.types.get(name, Any) for name in types]]
+    has_classes = any([run.plan.codec.form(each).has_classes for each in annotations])
+    load = functools.partial(_complete, run, node, types) if has_classes else None
     while True:
-        await calls.outcome(node, calls.expect(node))
+        await calls.outcome(node, calls.expect(node, load))
         if node.received is None:
             timed_out = WaitTimeout(f"no {' or '.join(map(repr, types))} came in time for {show(path)!r}")
             raise failures.mark(timed_out, failures.FailedCall(path, node.parent, calls.keys.count))
         name, occurrence = node.received
+        occurrence = as_completed(run.state, name, occurrence)
         try:
             return run.plan.read(name, occurrence, types[name])
         except EncodingError as error:
-            if occurrence.typed and occurrence.seq not in run.state.rejectable:
+            if occurrence.typed and (passed_before or occurrence.seq not in run.state.rejectable):
                 raise run.block(reasons.unreadable(name, error)) from None
-            if passed_before and not occurrence.typed:
+            if passed_before:
                 raise run.block(reasons.stale(path, error)) from None
             if occurrence.source:
                 raise EncodingError(f"event {name!r}, awaited by {calls.caller.state!r}: {error}") from None
             signal: r.Record = await run.recall(occurrence.seq)
-            if node.received == (name, occurrence) and not node.abandoned:
+            if node.received is not None and not node.abandoned:
                 run.reject(r.Rejected(name, storable(str(error)), path), signal)
                 run.arm(node)

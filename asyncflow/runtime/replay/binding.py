@@ -28,6 +28,9 @@ class Binding:
     def was_made(self, path: str) -> bool:
         return self._key_paths.get(path, path) in self._taken
 
+    def has_made_the_last(self) -> bool:
+        return bool(self._recorded) and self.was_made(max(self._recorded, key=lambda node: node.added).path)
+
     def asked(self, patch: str) -> None:
         self._asked_patches.add(patch)
 

@@ -10,8 +10,8 @@ from asyncflow.runtime.run.run import OwnedRun
 class Seat(Protocol):
     """What a caller holds in order to execute, and gives up while it awaits durable calls."""
 
-    def pause(self) -> None:
-        """One of its tasks begins to await a call."""
+    def pause(self, lend: bool) -> None:
+        """One of its tasks begins to await a call. With `lend`, that call executes code here."""
 
     def resume(self, may_wait: bool) -> bool:
         """That await is over. False if `take_slots` must be awaited before going on."""

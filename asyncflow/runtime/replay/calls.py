@@ -7,11 +7,12 @@
 """
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from asyncflow.core import records as r
@@ -21,7 +22,7 @@ from asyncflow.errors import UsageError
 from asyncflow.runtime.replay import failures
 from asyncflow.runtime.replay.binding import Binding
 from asyncflow.runtime.replay.caller import Caller
-from asyncflow.runtime.replay.keys import Keys
+from asyncflow.runtime.replay.keys import RENEWED, Keys
 from asyncflow.runtime.replay.matching import Fits, Matching
 from asyncflow.runtime.replay.order import Load, Order, Waiter
 from asyncflow.runtime.run import reasons
@@ -51,8 +52,10 @@ class Loop(Protocol):
 class Calls:
     closed = False
     """The caller's code has ended, and whatever that left running can make no more calls."""
-    _drained = False
-    _held = 0
+    _drained = _caught_up = False
+    _busy = 0
+    """Things that keep it from resting, though its tasks seem to wait."""
+    _comparing = _held = 0
     _binding: Binding | None = None
     _matching: Matching | None = None
     _handlers: failures.Handlers | None = None
@@ -65,11 +68,12 @@ class Calls:
         self.in_time: list[str] = []
         """Timeouts whose blocks made calls and ended well. A retry replays those, and must not time them anew."""
         self._loops: dict[str, Loop] = {}
-        self._on_new_call: list[Callable[[], None]] = []
+        self._fallen: list[tuple[Node, int]] = []
+        """Timeouts that expired the first time and have yet to now, each with the keys taken before its block."""
         self._unstarted: dict[str, Coroutine[Any, Any, Any] | None] = {}
         self._watchers: dict[asyncio.Future[None], str | None] = {}
         self._postponed: list[str] = []
-        if node.renewed:
+        if node.renewed or node.matches:
             self._matching = Matching(self.run, node)
         if node.children:
             recorded = [call for call in self.run.state.children(node) if call.kind != BRANCH and not call.aside]
@@ -88,14 +92,28 @@ class Calls:
         if caller.depth >= MAX_DEPTH:
             raise UsageError(f"calls are nested more than {MAX_DEPTH} deep at {label!r}; loop with again() instead")
         own = asyncio.current_task(loop) is caller.task
+        if self.closed and not own:
+            self.refuse_if_outlived(label)
         try:
             path = self.keys.take(label, key, own or self.closed or self.run.has_left)
         except UsageError as error:
             raise UsageError(f"state {caller.state!r} {error}") from None
         if (handled := sys.exception()) is not None or not own or self._handlers is not None:
-            self._handlers = self._handlers or failures.Handlers(caller.ambient)
-            self._handlers.note(path, handled, None if own else handled_by(caller.task))
+            self._note_handled(path, handled, None if own else handled_by(caller.task))
         return path
+
+    def _note_handled(self, key: str, handled: BaseException | None, by_state: list[BaseException] | None) -> None:
+        self._handlers = self._handlers or failures.Handlers(self.caller.ambient)
+        self._handlers.note(key, handled, by_state)
+
+    def refuse_if_outlived(self, label: str) -> None:
+        """A task that is being stopped with its run is cancelled instead, as it may be rerun."""
+        is_unwinding = self.caller.task is not None or isinstance(sys.exception(), asyncio.CancelledError)
+        if not (self.run.has_left and is_unwinding):
+            raise UsageError(
+                f"a background task of state {self.caller.state!r} called {label!r} after that state had ended; "
+                f"await the task within the state, or start it outside any run, where tasks are plain functions"
+            )
 
     def promise(self, path: str, call: C) -> C:
         """Note a call that must be awaited."""
@@ -108,17 +126,21 @@ class Calls:
         self._unstarted.pop(key, None)
         if self.closed or run.has_left:
             raise asyncio.CancelledError
+        if (handled := sys.exception()) is not None:  # it may have been made before the handler, and awaited in it
+            self._note_handled(key, handled, [])
         if self._matching is not None:
-            fresh.path = await self._matching.path_of(fresh, self.keys.taken[key][1], fits)
+            with self.comparing():
+                fresh.path = await self._matching.path_of(fresh, self.keys.taken[key][1], fits)
         node = run.state.nodes.get(fresh.path)
-        if node is None and self._binding is not None:
-            if kind != WAIT and not getattr(fresh, "harmless", False) and self._skipped(key):
+        if self._binding is not None:
+            if self._fallen and self._is_too_late(key, node):
+                await self._stand_by(key)
+            if node is None and kind != WAIT and not getattr(fresh, "harmless", False) and not self._may_begin(key):
                 await self._hold(key)
-            for callback in list(self._on_new_call):
-                callback()
         if caller.node.cancelled:
             if not caller.cancel_delivered and (node is None or 0 < caller.node.interrupted < node.added):
-                await self._refuse(key)
+                caller.on_cancel(refused=True)
+                await self._stand_by(key)
             if node is None:
                 await run.journal.durable()  # or a crash could forget that clean-up had begun
         if self.closed or run.has_left:
@@ -126,6 +148,21 @@ class Calls:
         if node is not None and node.kind != kind:
             raise self.mismatch(node.path, f"it was a {_KINDS[node.kind]} and is now a {_KINDS[kind]}")
         return node
+
+    def replace(self, fresh: r.Opening, key: str) -> None:
+        """The call that was recorded under this key is not this one, and need not be."""
+        fresh.path = f"{key}{RENEWED}{self.run.state.seq}"
+        self.order.ask(key)
+        self.run.record(r.Matched(fresh.path, key.rpartition(CALL)[2]))
+
+    @contextlib.contextmanager
+    def comparing(self) -> Iterator[None]:
+        """Held while a call's recorded arguments are read back. No new call begins before they prove the same."""
+        self._comparing += 1
+        try:
+            yield
+        finally:
+            self._comparing -= 1
 
     def mismatch(self, path: str, how: str) -> asyncio.CancelledError:
         return self.run.block(reasons.mismatch(path, how))
@@ -137,15 +174,33 @@ class Calls:
         skipped = self._binding.skipped(group, position)
         return skipped if skipped and self.caller.checks_calls() else None
 
+    def _may_begin(self, key: str) -> bool:
+        """Until the recorded outcomes have been handed over, one of them may yet show that the path has changed."""
+        if not self._caught_up:
+            self._caught_up = not self.order.unasked and not self._comparing and self.order.is_alone()
+        return self.keys.taken[key][1] is None or (self._caught_up and self._skipped(key) is None)
+
+    def _is_too_late(self, key: str, node: Node | None) -> bool:
+        """Whether the call is in a timeout's block, which had not got this far when it expired."""
+        position, label, _ = self.keys.taken[key]
+        is_inside = label is not None or asyncio.current_task() is self.caller.task
+        return is_inside and any(
+            position >= before and (node is None or (node.added > timer.settled and not node.abandoned))
+            for timer, before in self._fallen
+        )
+
     async def _hold(self, key: str) -> None:
-        """A new call is ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
+        """A new call may be ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
         loop = self.run.services.loop
         deadline = loop.time() + _HOLD_SECONDS
 
         def judge() -> None:
             if waiter.future.done():
                 return
-            if (skipped := self._skipped(key)) is None:
+            if self._comparing:
+                loop.call_later(0.002, self.order.defer, judge)
+            elif (skipped := self._skipped(key)) is None:
+                self._caught_up = not self.is_replaying()
                 waiter.future.set_result(None)
             elif loop.time() > deadline or self._is_stuck():
                 recorded = skipped.rpartition(CALL)[2]
@@ -165,10 +220,9 @@ class Calls:
             self._held -= 1
             self.order.forget(waiter)
 
-    async def _refuse(self, key: str) -> None:
-        """The cancel lands at this await, and the clean-up gets the key as it did the first time."""
+    async def _stand_by(self, key: str) -> None:
+        """A cancel lands at this await, and the next call gets the key as it did the first time."""
         self.keys.give_back(key)
-        self.caller.on_cancel(refused=True)
         waiter = self.order.stand_by(key)
         try:
             await waiter.future
@@ -193,6 +247,7 @@ class Calls:
     def expect(self, node: Node, load: Load | None = None) -> Waiter:
         if node.abandoned:
             waiter = self.order.expect_nothing(node.path, node.added)
+            self.run.awaits_abandoned_call()
         else:
             waiter = self.order.expect(node.path, node.added, load)
             if node.status in (DONE, FAILED):
@@ -202,15 +257,15 @@ class Calls:
         return waiter
 
     async def outcome(self, node: Node, waiter: Waiter) -> Any:
-        """Wait, with the state's slot given up and its timeout stopped."""
+        """Wait, with the state's slot lent or given up, and its timeout stopped."""
         seat = self.caller.seat
-        seat.pause()
+        seat.pause(node.kind < WAIT)
         paused = True
         try:
             outcome = await waiter.future
             paused = False
             if not seat.resume(not self.caller.node.cancelled) and not await self.order.queue_for_slots():
-                seat.pause()
+                seat.pause(False)
                 seat.resume(False)
             return outcome
         except asyncio.CancelledError:
@@ -293,12 +348,22 @@ class Calls:
     def end_loop(self, path: str) -> None:
         self._loops.pop(path, None)
 
-    def watch_new_calls(self, callback: Callable[[], None]) -> None:
-        self._on_new_call.append(callback)
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy -= 1
 
-    def unwatch_new_calls(self, callback: Callable[[], None]) -> None:
-        if callback in self._on_new_call:
-            self._on_new_call.remove(callback)
+    @contextlib.contextmanager
+    def before_expiry(self, timer: Node) -> Iterator[None]:
+        """Held in a block whose timer is on record as having expired, until it does so again."""
+        self._fallen.append(entry := (timer, self.keys.count))
+        try:
+            yield
+        finally:
+            self._fallen.remove(entry)
 
     def ended_in_time(self, timeout: str) -> None:
         self.in_time.append(timeout)
@@ -312,6 +377,16 @@ class Calls:
     def is_replaying(self) -> bool:
         """Whether there are recorded calls that it has yet to make."""
         return self._binding is not None and not all(map(self._binding.was_made, self.order.unasked))
+
+    def is_through(self) -> bool:
+        """Whether it has made all its recorded calls, and been handed what they gave."""
+        return self.order.quiet and not (self._comparing or self._held or self.is_replaying())
+
+    def would_block(self) -> str | None:
+        """A binding call that it has gone past without making, so that its next new call would be a mismatch."""
+        if self._binding is None or not self._binding.has_made_the_last() or not self.caller.checks_calls():
+            return None
+        return self._binding.skipped("", self.keys.count)
 
     def made_on_account_of(self, errors: list[BaseException]) -> set[str]:
         """The calls made while one of them was being handled, or after the call that it came out of had failed."""
@@ -333,17 +408,32 @@ class Calls:
     def is_working(self, task: asyncio.Task[Any] | None) -> bool:
         """Whether a task of the state's is busy with something other than its calls."""
         waiters = self.order.waiting.values()
-        return self.order.quiet and task is not None and not is_blocked(task, self._awaited(waiters), False)
+        is_free = self.order.quiet and not self.order.is_queueing
+        return is_free and task is not None and not is_blocked(task, self._awaited(waiters))
 
     def _is_stuck(self) -> bool:
         waiters = [each for each in self.order.waiting.values() if each.path.endswith(CALL) or self._will_end(each)]
-        return self.caller.task is None or is_blocked(self.caller.task, self._awaited(waiters), False)
+        return self.caller.task is None or is_blocked(self.caller.task, self._awaited(waiters))
 
     def is_idle(self) -> bool:
         task = self.caller.task
-        if not self.order.quiet or self._held or task is None or any([each.is_left() for each in self._loops.values()]):
+        if (
+            not self.order.quiet
+            or self._busy
+            or self._held
+            or task is None
+            or any([each.is_left() for each in self._loops.values()])
+        ):
             return False
-        return is_blocked(task, self._awaited(filter(self._will_end, self.order.waiting.values())), True)
+        return is_blocked(task, self._awaited([each for each in self.order.waiting.values() if each.path[-1] != CALL]))
+
+    def stranded(self) -> list[str]:
+        """Abandoned calls that it awaits. If it is at rest with no timer, nothing is going to cancel them again.
+
+        That is where a crash lost the failure for which they were stopped.
+        """
+        awaited = [each.path for each in self.order.waiting.values() if each.task and not self._will_end(each)]
+        return [path for path in awaited if path in self.run.state.nodes and path not in self.running]
 
     # The caller's end.
 

@@ -1,13 +1,12 @@
 """From an exception to a stored failure, and back."""
 
 import asyncio
-import contextlib
 import traceback
 from collections.abc import Iterator
 
 import attrs
 
-from asyncflow.codec import Codec
+from asyncflow.codec import Codec, error_text
 from asyncflow.core.names import storable
 from asyncflow.core.records import Failure
 from asyncflow.errors import EncodingError, TaskFailed
@@ -73,60 +72,57 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def related(error: BaseException) -> list[BaseException]:
-    """The exception, its causes and contexts, and the members of any groups among them."""
+def related(error: BaseException, replayed: bool = True) -> list[BaseException]:
+    """The exception, its causes and contexts, and the members of any groups among them.
+
+    Without `replayed`, a call's failure is left out if it was merely being handled when another error came.
+    """
     found, seen = [error], {id(error)}
     for each in found:
-        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        for other in (each.__cause__, each.__context__, *members):
+        members, context = each.exceptions if isinstance(each, BaseExceptionGroup) else (), each.__context__
+        if not replayed and context is not None and (call := call_of(context)) and not call.own:
+            context = None
+        for other in (each.__cause__, context, *members):
             if other is not None and id(other) not in seen:
                 seen.add(id(other))
                 found.append(other)
     return found
 
 
-def _text(error: BaseException) -> str:
+def listed(error: BaseException, raises: tuple[type[Exception], ...]) -> BaseException | None:
+    """The exception if its task lists it, or the first in a group of which the task lists them all."""
+    members = list(leaves(error))
+    return members[0] if all([isinstance(each, raises) for each in members]) else None
+
+
+def _traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("asyncflow.runtime."):
+        frames = frames.tb_next
     try:
-        return storable(str(error))
-    except Exception:
-        return "<the exception's __str__ failed>"
+        return "".join(traceback.format_exception(type(error), error, frames))
+    except Exception:  # it, or one in its chain, raises when asked for an attribute
+        return f"{''.join(traceback.format_tb(frames))}{type(error).__name__}: {error_text(error)}\n"
 
 
 def capture(error: BaseException, state: str, raises: tuple[type[Exception], ...], codec: Codec) -> Failure:
     """A call's failure that escapes its caller stays the same failure, so the root cause reaches the top."""
-    call = call_of(next(leaves(error)))
-    listed = isinstance(error, raises) and not isinstance(error, TaskFailed)
+    call, kept = call_of(next(leaves(error))), listed(error, raises)
     if call is not None and call.failure is not None:
         known = call.failure
         failure = Failure(known.type, known.message, known.traceback, known.state)
     else:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("asyncflow.runtime."):
-            frames = frames.tb_next
-        trace = storable("".join(traceback.format_exception(type(error), error, frames)))
-        failure = Failure(storable(type(error).__name__), _text(error), trace, state)
-    if listed:
+        named = error if kept is None else kept
+        failure = Failure(
+            storable(type(named).__name__), storable(error_text(named)), storable(_traceback(error)), state
+        )
+    if kept is not None and not isinstance(kept, TaskFailed):
         try:
-            stored, failure.data = _stored_form(error, raises, codec)
-            failure.qualname = _qualname(stored)
+            failure.data, failure.qualname = codec.encode_error(kept, raises), _qualname(type(kept))
         except EncodingError as misfit:
             message = f"state {state!r} raised {failure.type}: {failure.message}, which cannot be stored: {misfit}"
             return Failure("EncodingError", storable(message), failure.traceback, failure.state)
     return failure
-
-
-def _stored_form(error: BaseException, raises: tuple[type[Exception], ...], codec: Codec) -> tuple[type, bytes]:
-    """The exception whole or, if it holds what cannot be stored, its message under the nearest class that will do."""
-    try:
-        return type(error), codec.encode_error(error)
-    except EncodingError:
-        for cls in (cls for cls in type(error).__mro__ if issubclass(cls, raises)):
-            with contextlib.suppress(Exception):
-                bare = cls.__new__(cls)
-                bare.args = (_text(error),)
-                str(codec.decode_error(cls, data := codec.encode_error(bare)))
-                return cls, data
-        raise
 
 
 def _qualname(cls: type) -> str:

@@ -48,17 +48,20 @@ class Matching:
         for path, node in list(candidates.items()):
             if path not in self._openings:
                 self._openings[path] = await self._run.recall(node.added)
-            if path not in candidates or not self._is_like(node, self._openings[path], fresh, label is not None):
+            if path not in candidates or not self._is_like(node, self._openings[path], fresh, label):
                 continue
             if (fits is None or await fits(node)) and path in candidates:
                 del candidates[path]
                 return path
         return None
 
-    def _is_like(self, node: Node, stored: r.Opening, fresh: r.Opening, by_arguments: bool) -> bool:
+    def _is_like(self, node: Node, stored: r.Opening, fresh: r.Opening, label: str | None) -> bool:
+        by_arguments = label is not None
         plan, services = self._run.plan, self._run.services
         match stored, fresh:
             case r.Waiting(), r.Waiting():
+                if label == "sleep" and stored.harmless:
+                    return stored.length == fresh.length
                 return node.needs == fresh.events or (node.received is not None and node.received[0] in fresh.events)
             case r.Spawned(), r.Spawned() if stored.task == fresh.task:
                 child = services.catalogue.by_name.get(fresh.task)

@@ -10,7 +10,8 @@ those may lead the state to cancel them.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+import functools
+from collections.abc import Awaitable, Callable
 from heapq import heapify, heappop, heappush
 from typing import Any
 
@@ -20,15 +21,13 @@ from asyncflow.core.names import CALL
 from asyncflow.core.records import Failed
 from asyncflow.core.state import BRANCH, DONE, FAILED
 from asyncflow.runtime.replay.caller import Caller
-from asyncflow.runtime.shared.introspection import awaited_by, callbacks_of, is_blocked, woken_by
+from asyncflow.runtime.shared.introspection import awaited_by, callbacks_of, is_blocked
 from asyncflow.waiting import resolve
 
 Load = Callable[[Any], Awaitable[Any]]
 
-_TICKS = 6
-"""The state has reacted to an outcome once nothing that it woke has moved for this many turns of the loop."""
-_MOST_SPINS = 200
-"""Looks at a task that does nothing but yield to the loop."""
+_MOST_TURNS = 2000
+"""Turns of the loop that the next outcome waits for a state that never stops reacting."""
 _PATIENCE = 1.0
 """Seconds that an outcome waits for a rerun to make the call that once beat it."""
 _MOST_PATIENCE = 60
@@ -49,8 +48,6 @@ class Waiter(msgspec.Struct, eq=False):
     """It has abandoned the call, and waits only for its end."""
     patience: float | None = None
     """For a timeout: how long its body may take to get as far as it had."""
-    interrupts: asyncio.Task[Any] | None = None
-    """For a timeout: the task that is inside its block."""
     outcome: Any = None
 
 
@@ -61,8 +58,6 @@ class Order:
     _queueing: asyncio.Task[Any] | None = None
     """The task that has been handed an outcome, and waits for a slot to act on it."""
     _unheeded = _offers = 0
-    _woken: Sequence[asyncio.Future[Any]] = ()
-    """What the last outcome may be passing through."""
 
     def __init__(self, caller: Caller) -> None:
         self._caller, self._run, self._loop = caller, caller.run, caller.run.services.loop
@@ -83,6 +78,10 @@ class Order:
     @property
     def quiet(self) -> bool:
         return self._driver is None
+
+    @property
+    def is_queueing(self) -> bool:
+        return self._queueing is not None
 
     def is_alone(self) -> bool:
         """Whether the caller may take an outcome at once, as nothing could be racing it."""
@@ -117,9 +116,9 @@ class Order:
         waiter.leaving = True
         return waiter
 
-    def as_deadline(self, waiter: Waiter, patience: float, task: asyncio.Task[Any] | None) -> None:
+    def as_deadline(self, waiter: Waiter, patience: float) -> None:
         """Nobody awaits a timeout's timer, so the task inside its block needs time to react."""
-        waiter.patience, waiter.task, waiter.interrupts = patience, None, task
+        waiter.patience, waiter.task = patience, None
         waiter.added = 0  # a retry sets the timer anew, so calls in the block may be older than it is
 
     def stand_by(self, key: str) -> Waiter:
@@ -192,23 +191,12 @@ class Order:
         """Whether the next must wait."""
         del self.waiting[waiter.path]
         waiter.future.set_result(waiter.outcome)
-        if not self.waiting and waiter.task is self._caller.task:
-            return False
-        task = waiter.task or waiter.interrupts
-        if task is not None and task is not self._caller.task and (self._unheeded < _UNHEEDED or not self._woken):
-            self._woken = woken_by(task)
-        return True
+        return bool(self.waiting) or waiter.task is not self._caller.task
 
     async def _let_react(self) -> None:
-        watched, self._woken = [*self._woken, self._caller.task], ()
-        before, spins = None, 0
-        while spins < _MOST_SPINS:
-            for _ in range(_TICKS):
-                await asyncio.sleep(0)
-            now = [awaited_by(each) or isinstance(each, asyncio.Task) for each in watched if each and not each.done()]
-            if now == before and True not in now:
-                return
-            before, spins = now, spins + (now == before)
+        still = self._loop.create_future()
+        self._run.services.loop_view.when_still(self._caller, functools.partial(resolve, still), _MOST_TURNS)
+        await still
 
     def _drive(self, pause: bool) -> None:
         if self._driver is None and not self._run.has_left and not self._closed:
@@ -292,7 +280,7 @@ class Order:
                 async with asyncio.timeout(_PATIENCE):
                     return await self._asked
             awaited = {waiter.future: waiter.task for waiter in self.waiting.values()}
-            if self._caller.task is None or is_blocked(self._caller.task, awaited, False):
+            if self._caller.task is None or is_blocked(self._caller.task, awaited):
                 break
         while self._expected and self._expected[0][0] < seq:
             heappop(self._expected)

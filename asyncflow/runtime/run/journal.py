@@ -31,6 +31,9 @@ class Owner(Protocol):
 
 
 class Journal:
+    _to_confirm: asyncio.Future[None] | None = None
+    _confirming: asyncio.Future[None] | None = None
+
     def __init__(self, owner: Owner, committer: Committer, id: str, epoch: int, seq: int, local: bool) -> None:
         self._owner: Owner | None = owner
         self._committer, self._id, self._epoch, self._local = committer, id, epoch, local
@@ -125,6 +128,12 @@ class Journal:
             self.after(lambda: resolve(future))
             await future
 
+    async def confirmed(self) -> None:
+        """Wait for the store to accept a commit that has yet to begin, which shows that the run is still ours."""
+        self._to_confirm = future = self._to_confirm or asyncio.get_running_loop().create_future()
+        self.flush()
+        await asyncio.shield(future)
+
     # For the committer.
 
     def seal(self, budget: int, now: float) -> tuple[Append, int]:
@@ -156,6 +165,7 @@ class Journal:
         if self._freed:
             append.freed = [key for rejected, key in self._freed if rejected <= seq]
             del self._freed[: len(append.freed)]
+        self._confirming, self._to_confirm = self._to_confirm, None
         assert self._owner is not None
         append.checkpoint = self._owner.checkpoint_for(seq, size)
         return append, size
@@ -168,6 +178,8 @@ class Journal:
             return
         stored = self.stored = append.next_seq
         acks = self._acks
+        if self._confirming is not None:
+            resolve(self._confirming)
         try:
             while acks and acks[0][0] <= stored and not self._closed:
                 acks.popleft()[1]()

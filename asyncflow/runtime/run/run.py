@@ -15,6 +15,7 @@ import asyncio
 import contextlib
 import enum
 import functools
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar, TypeVarTuple, cast
 
@@ -56,6 +57,7 @@ _NOT_URGENT = frozenset([r.Declared, r.Assigned, r.Called, r.Forked, r.Pulled, r
 """Nothing waits for these, so they ride with the next record. A step in sequence therefore costs one commit."""
 _NARROW = 32
 """A run with more than this in progress is costly to look over, and to rerun, so it is slower to rest and park."""
+_TURNS_TO_REST = 16
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -84,9 +86,13 @@ class OwnedRun(abc.ABC):
     closed: r.Closed | None = None
     is_news = False
     """Its closing tells of something that was not known before."""
+    is_rehearsal = False
+    """Its recorded calls are only being gone over, to see whether this code fits them."""
+    completed_at = 0
+    """The last record that completed a value."""
     pins = 0
     """Attempts that hold or await a place under a task's `limit` or `rate`."""
-    _held_back = _checking = False
+    _held_back = _checking = _may_be_stranded = False
     _timers: Timers | None = None
 
     def __init__(
@@ -98,13 +104,18 @@ class OwnedRun(abc.ABC):
         id: str,
         epoch: int,
         seq: int,
+        term: int,
         local: bool = False,
     ) -> None:
+        """`term` is the lease's from before the run was claimed."""
         self.services, self._holder, self.plan, self.task_list = services, holder, plan, task_list
         self.id, self.epoch, self.state = id, epoch, RunState()
         self.journal = Journal(self, services.committer, id, epoch, seq, local)
         self.scheduler = Scheduler(services.loop)
         self._checkpoints = Checkpoints(services.tuning)
+        lease = services.lease
+        self._term, self.trusted_until = term, lease.until if lease.term == term else 0.0
+        """Until then nobody can have taken it for want of a lease."""
         self._reacting = True
         """Records are folded, and acted on later: by whoever is acting on them now, or once the run has loaded."""
         self._children: dict[str, list[Callable[[r.Closed | None], None]]] = {}
@@ -112,6 +123,19 @@ class OwnedRun(abc.ABC):
     @abc.abstractmethod
     def fire(self, paths: list[str]) -> None:
         """Start the top-level nodes that have become ready."""
+
+    async def permit(self, node: Node, check_arguments: Callable[[], object]) -> None:
+        """Wait until an attempt may begin: the lease holds, and the run has not been lost while it did not."""
+        lease = self.services.lease
+        while time.monotonic() > self.trusted_until:
+            until, term = lease.until, lease.term
+            if time.monotonic() > until:
+                await asyncio.sleep(self.services.tuning.tick)
+            elif term == self._term:
+                self.trusted_until = until
+            else:
+                await self.journal.confirmed()
+                self._term = term
 
     # Recording.
 
@@ -189,6 +213,12 @@ class OwnedRun(abc.ABC):
             self.record(rejected)
             if isinstance(signal, r.Signalled) and signal.sent_as is not None:
                 self.journal.free_key(self.services.connection.mail_key(signal.sent_as))
+
+    def complete(self, name: str, occurrence: r.Occurrence, wanted: Any, wait: str = "") -> None:
+        """If reading plain data would give it defaults, record them. Nothing may act on them until that is durable."""
+        if value := self.plan.complete(name, occurrence, wanted):
+            self.record(r.Completed(name, value, wait))
+            self.completed_at = self.state.seq
 
     def report(self, record: r.Reported) -> None:
         if self.state.origin is None:
@@ -304,6 +334,10 @@ class OwnedRun(abc.ABC):
     def unpin(self) -> None:
         self.pins -= 1
 
+    def awaits_abandoned_call(self) -> None:
+        self._may_be_stranded = True
+        self.check_rest()
+
     def hold_back(self) -> None:
         """Work was left unstarted because the worker is closing."""
         self._held_back = True
@@ -311,23 +345,24 @@ class OwnedRun(abc.ABC):
     def check_rest(self, however_wide: bool = False) -> None:
         """Soon, see whether the run has come to wait."""
         members = self.scheduler.members
-        may_rest = (
-            self._timers or self.state.waiters or self._children or self.pins or not members or self.services.draining
-        )
+        may_rest = self._timers or self.state.waiters or self._children or self.pins or self._may_be_stranded
+        may_rest = may_rest or not members or self.services.draining
         if not may_rest or self._checking or self.phase is not RUNNING:
             return
         if len(members) > _NARROW and not however_wide:
             self._holder.recheck(self)
         else:
             self._checking = True
-            self.services.loop.call_soon(self._rest_if_idle)
+            self.services.loop_view.when_still(self, self._rest_if_idle, _TURNS_TO_REST)
 
     on_commit = check_rest
 
+    def is_settled(self) -> bool:
+        """Whether all that its records call for has been begun."""
+        return not (self.journal.is_awaited or self.phase is LOADING)
+
     def is_at_rest(self) -> bool:
-        if self.journal.is_awaited or self.phase is LOADING:
-            return False
-        return all(each.is_idle() for each in reversed(self.scheduler.members.values()))
+        return self.is_settled() and all(each.is_idle() for each in reversed(self.scheduler.members.values()))
 
     def _rest_if_idle(self) -> None:
         self._checking = False
@@ -352,9 +387,8 @@ class OwnedRun(abc.ABC):
     # Leaving.
 
     def park(self) -> None:
-        if not self.is_at_rest():
-            self.wake(urgent=True)
-        elif self._held_back or self.pins:
+        """For a run that is at rest."""
+        if self._held_back or self.pins:
             self.hand_back()
         else:
             self.leave("waiting", due=self.journal.due)
@@ -379,7 +413,7 @@ class OwnedRun(abc.ABC):
     def block(self, reason: str) -> asyncio.CancelledError:
         """Refuse the run, which this code cannot continue. Gives what to raise, past any `except Exception`."""
         if not self.has_left:
-            log.error("run %r is blocked: %s", self.id, reason, extra=about(self.id))
+            log.error("run %r is blocked on this worker: %s", self.id, reason, extra=about(self.id))
         self.leave("blocked", storable(reason, 2000))
         return asyncio.CancelledError()
 

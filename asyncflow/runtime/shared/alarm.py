@@ -1,6 +1,7 @@
-"""One alarm on a clock, which can be moved."""
+"""One alarm on a clock, which can be moved. Its timer is the runtime's own, whichever state sets it."""
 
 from collections.abc import Callable
+from contextvars import Context
 
 from asyncflow.clock import Alarm, Clock
 
@@ -16,7 +17,7 @@ class MovableAlarm:
         if to != self.at:
             if self._set is not None:
                 self._set.cancel()
-            self._set, self.at = None if to is None else self._clock.call_at(to, self._rang), to
+            self._set, self.at = None if to is None else Context().run(self._clock.call_at, to, self._rang), to
 
     def _rang(self) -> None:
         self._set = self.at = None

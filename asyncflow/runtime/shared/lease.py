@@ -1,4 +1,4 @@
-"""The thread that keeps a worker's lease, and says who blocks the event loop."""
+"""A worker's lease as the worker knows it, and the thread that keeps it and says who blocks the event loop."""
 
 import asyncio
 import sys
@@ -8,6 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncflow.logs import log
+
+
+class Lease:
+    """Times are `time.monotonic()`. Each is from before the store was asked, so the store's lease ends no sooner."""
+
+    def __init__(self, seconds: float, renew: Callable[[], None]) -> None:
+        self._seconds, self._renew = seconds, renew
+        self.until = time.monotonic() + seconds
+        self.term = 0
+        """Rises when a renewal comes too late. Runs that were claimed in an earlier term may have been taken."""
+
+    def renew(self) -> None:
+        asked = time.monotonic()
+        self._renew()
+        if time.monotonic() > self.until:
+            self.term += 1
+        self.until = asked + self._seconds
 
 
 class LeaseThread:

@@ -26,6 +26,10 @@ class Gate:
     def is_unused(self) -> bool:
         return not self._users and self._next_start <= self._clock.time()
 
+    @property
+    def is_full(self) -> bool:
+        return (self._places is not None and not self._places.free) or self._next_start > self._clock.time()
+
     async def enter(self) -> None:
         self._users += 1
         placed = False
@@ -57,8 +61,8 @@ class Gate:
 
 
 class Gates:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, enforced: bool) -> None:
+        self._clock, self._enforced = clock, enforced
         self._gates: dict[tuple[object, bytes], Gate] = {}
         self._tidy_at = 64
 
@@ -67,5 +71,5 @@ class Gates:
             if len(self._gates) > self._tidy_at:
                 self._gates = {name: gate for name, gate in self._gates.items() if not gate.is_unused}
                 self._tidy_at = 2 * len(self._gates) + 64
-            self._gates[task, key] = Gate(limit, rate, self._clock)
+            self._gates[task, key] = Gate(limit, rate, self._clock) if self._enforced else Gate(None, None, self._clock)
         return self._gates[task, key]

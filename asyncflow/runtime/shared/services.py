@@ -6,7 +6,9 @@ import contextvars
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection
 from asyncflow.machine.context import CONTEXT
+from asyncflow.runtime.shared.lease import Lease
 from asyncflow.runtime.shared.limits import Gates
+from asyncflow.runtime.shared.loop_view import LoopView
 from asyncflow.runtime.shared.pools import Pools
 from asyncflow.runtime.shared.settings import Settings
 from asyncflow.waiting import Slots
@@ -17,12 +19,17 @@ class Services:
     """The worker is closing, so nothing more is begun."""
     _supervisor: asyncio.Task[None] | None = None
 
-    def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings) -> None:
+    def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings, limits: bool = True) -> None:
         self.connection, self.catalogue, self.settings = connection, catalogue, settings
         self.loop, self.clock, self.codec = connection.loop, connection.clock, connection.codec
         self.store, self.committer = connection.store, connection.committer
         self.telemetry, self.tuning = connection.telemetry, connection.tuning
-        self.slots, self.gates, self.pools = Slots(settings.concurrency), Gates(self.clock), Pools(settings.pools)
+        self.slots, self.gates, self.pools = (
+            Slots(settings.concurrency),
+            Gates(self.clock, limits),
+            Pools(settings.pools),
+        )
+        self.lease, self.loop_view = Lease(settings.lease, self.store.renew), LoopView(self.loop)
         self.window = max(settings.concurrency, self.tuning.window)
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""

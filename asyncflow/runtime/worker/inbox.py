@@ -35,7 +35,7 @@ class Inbox:
                 if record is None:
                     run.on_child_ended(mail.sender or "", None)
                 elif isinstance(record, r.Signalled):
-                    _fold_signal(run, record)
+                    _fold_signal(run, record, mail.at)
                 else:
                     run.record(record)
                 run.journal.mark_read(mail.id)
@@ -49,9 +49,9 @@ def cancels(mail: Iterable[Mail]) -> list[r.Cancelled]:
     return [record for record in records if isinstance(record, r.Cancelled)]
 
 
-def _fold_signal(run: OwnedRun, sent: r.Signalled) -> None:
+def _fold_signal(run: OwnedRun, sent: r.Signalled, at: float) -> None:
     """One that fitted its type at the sender is taken as it is. If it cannot be read here, the run blocks then."""
     if not sent.typed and (unfit := run.plan.why_unfit(sent.event, sent.value, run.state)):
         run.reject(r.Rejected(sent.event, storable(unfit)), sent)
     else:
-        run.record(r.Signalled(sent.event, sent.value, bool(sent.typed), sent.sent_as))
+        run.record(r.Signalled(sent.event, sent.value, bool(sent.typed), sent.sent_as, at))

@@ -120,20 +120,21 @@ class Poller:
         self._queues.rotate()  # so that no machine's backlog starves another's
         most = {name: max(0, self._shares[name] - held[name]) if name in held else room for name in self._queues}
         holding, self._resync = set(table.runs) if self._resync else None, False
+        term = services.lease.term
         work = await services.store.poll(Poll(most, now, max(room, 0), holding))
         self._seen_commits = services.committer.commits
         claimed = Counter(row.machine for row, _ in work.claimed)
         self._backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in held)
         if work.more_mail or (work.claimed and self._backlog):
             self.poll_soon()
-        self._hand_out(work, now)
+        self._hand_out(work, now, term)
         if work.next_due is None or work.next_due > now:
             self._alarm.move(work.next_due)
 
-    def _hand_out(self, work: Work, now: float) -> None:
+    def _hand_out(self, work: Work, now: float, term: int) -> None:
         table = self._table
         for row, batches in work.claimed:
-            run = table.hold(row.id, row.machine, row.epoch, row.seq)
+            run = table.hold(row.id, row.machine, row.epoch, row.seq, term)
             table.quarantine.admit(run, row, batches, work.mail, None if work.more_mail else now)
         for id, mail in itertools.groupby(work.mail, attrgetter("run")):
             if addressee := table.runs.get(id):

@@ -17,6 +17,13 @@ _ALONE_SECONDS = 5.0
 _PUT_OFF_SECONDS = 30.0
 
 
+def reason(row: Row) -> str:
+    return (
+        f"its worker died {row.crashes} times in a row while executing it, so it may be what kills the "
+        f"process; mend the cause, and then call retry(), or end it with cancel(force=True)"
+    )
+
+
 class Quarantine:
     _on_trial: Resident | None = None
     _since = 0.0
@@ -38,10 +45,7 @@ class Quarantine:
         """Load a run that has just been claimed, or send it back."""
         # A forced cancel ends it without running any of its code.
         if row.crashes >= GUILTY and not any(each.force for each in cancels(m for m in mail if m.run == run.id)):
-            run.block(
-                f"its worker died {row.crashes} times in a row while executing it, so it may be what kills the "
-                f"process; mend the cause, and then call retry(), or end it with cancel(force=True)"
-            )
+            run.block(reason(row))
         elif GUILTY > row.crashes >= SUSPECT and self._is_in_session():
             run.hand_back(0.0 if self.bars_claims() else run.services.clock.time() + _PUT_OFF_SECONDS)
         else:

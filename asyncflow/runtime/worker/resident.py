@@ -31,9 +31,9 @@ class Resident(OwnedRun):
     _inbox: Inbox | None = None
 
     def __init__(
-        self, services: Services, holder: Holder, queue: Queue, id: str, epoch: int, seq: int, local: bool
+        self, services: Services, holder: Holder, queue: Queue, id: str, epoch: int, seq: int, term: int, local: bool
     ) -> None:
-        super().__init__(services, holder, queue.plan, queue.task_list, id, epoch, seq, local)
+        super().__init__(services, holder, queue.plan, queue.task_list, id, epoch, seq, term, local)
         self.queue = queue
 
     def adopt(self, records: list[r.Record]) -> None:
@@ -83,6 +83,24 @@ class Resident(OwnedRun):
             self.wake()
             self._inbox.fold_into(self, now)
 
+    def attempts(self) -> list[Attempt]:
+        return [each for each in list(self.scheduler.members.values()) if isinstance(each, Attempt)]
+
+    def park_unless_ending(self) -> None:
+        """For a run that is at rest and has no timer of the loop's."""
+        attempts = self.attempts()
+        if any([attempt.is_ending() for attempt in attempts]):
+            return
+        if stranded := [path for attempt in attempts if attempt.calls for path in attempt.calls.stranded()]:
+            for path in stranded:
+                self.record(r.Reopened(path))
+            self.hand_back()
+        else:
+            self.park()
+
+    def is_stranded(self) -> bool:
+        return any([attempt.calls and attempt.calls.stranded() for attempt in self.attempts()])
+
     def fire(self, paths: list[str]) -> None:
         state, services = self.state, self.services
         if len(paths) > _FIRED_AT_ONCE and not self.has_left:
@@ -113,5 +131,5 @@ class Resident(OwnedRun):
         self._unfired -= 1
         self.check_rest()
 
-    def is_at_rest(self) -> bool:
-        return not self._unfired and super().is_at_rest()
+    def is_settled(self) -> bool:
+        return not self._unfired and super().is_settled()

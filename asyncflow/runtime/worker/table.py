@@ -4,6 +4,7 @@ import asyncio
 import functools
 import time
 from collections.abc import Mapping
+from itertools import islice, takewhile
 from typing import Protocol
 
 from asyncflow.runtime.attempt.attempt import Attempt
@@ -14,6 +15,11 @@ from asyncflow.runtime.worker.quarantine import Quarantine
 from asyncflow.runtime.worker.queues import Queue
 from asyncflow.runtime.worker.resident import Resident
 
+_FEW_TIMERS = 64
+"""With more than this on the loop, runs park together at the next tick, so that the timers are looked over once."""
+_PINNED_SECONDS = 2.0
+_PINNED_AT_ONCE = 200
+
 
 class Listener(Protocol):
     def on_room(self) -> None: ...
@@ -21,8 +27,13 @@ class Listener(Protocol):
     def on_gone(self, run: Resident, released: bool) -> None: ...
 
 
+def _since(times: dict[str, float], moment: float, most: int) -> list[str]:
+    """The first of those that have been there since that moment."""
+    return list(islice(takewhile(lambda id: times[id] <= moment, times), most))
+
+
 class RunTable:
-    _served = 0
+    _served = _commits = 0
 
     def __init__(self, services: Services, queues: Mapping[str, Queue], listener: Listener) -> None:
         self._services, self._queues, self._listener = services, queues, listener
@@ -30,16 +41,17 @@ class RunTable:
         self.quarantine = Quarantine()
         self._waiting: dict[str, float] = {}
         """Since when each waiting run has waited, oldest first."""
-        self._pinned: set[str] = set()
-        """Waiting runs that cannot park."""
+        self._pinned: dict[str, float] = {}
+        """Waiting runs that could not park, and when that was found."""
+        self._to_park: dict[Resident, None] = {}
         self._unsettled: dict[OwnedRun, None] = {}
         self._unwinding: set[Scheduler] = set()
         """Those of runs that have left, while their cancelled tasks have yet to end."""
 
-    def hold(self, id: str, queue: str, epoch: int, seq: int, local: bool = False) -> Resident:
+    def hold(self, id: str, queue: str, epoch: int, seq: int, term: int, local: bool = False) -> Resident:
         if id in self.runs:
             self.drop(id)
-        run = self.runs[id] = Resident(self._services, self, self._queues[queue], id, epoch, seq, local)
+        run = self.runs[id] = Resident(self._services, self, self._queues[queue], id, epoch, seq, term, local)
         return run
 
     def drop(self, id: str) -> None:
@@ -71,30 +83,48 @@ class RunTable:
         self._unsettled[run] = None
 
     def on_rest(self, run: OwnedRun, only_timers: bool) -> None:
-        services, due = self._services, run.journal.due
+        services, due, resident = self._services, run.journal.due, self.runs[run.id]
         park_after = services.settings.park_after
         far_off = only_timers and due is not None and due - services.clock.time() > park_after
         self.quarantine.acquit(run)
-        if run.pins and not services.draining:
-            self._pinned.add(run.id)
-        elif services.draining or far_off or not park_after:
-            run.park()
-        else:
-            self._waiting[run.id] = time.monotonic()
+        for attempt in resident.attempts():
+            attempt.seat.return_spare()
+        self._waiting[run.id] = time.monotonic()
+        if services.draining or far_off or not park_after or run.pins or resident.is_stranded():
+            self._park_soon(resident)
         if len(self._waiting) > services.tuning.most_waiting:
-            self.runs[next(iter(self._waiting))].park()
+            self._park_soon(self.runs[next(iter(self._waiting))])
         self._listener.on_room()
+
+    def _park_soon(self, run: Resident) -> None:
+        self._waiting.pop(run.id, None)
+        self._pinned.pop(run.id, None)
+        self._pinned[run.id] = time.monotonic()
+        if not run.pins or self._services.draining:
+            self._to_park[run] = None
+            if self._services.loop_view.count_timers() <= _FEW_TIMERS:
+                self.park()
+
+    def park(self) -> None:
+        """Those that are due to, unless that would lose a timer of the loop's."""
+        runs, self._to_park = self._to_park, {}
+        timed = self._services.loop_view.with_timers() if runs else None
+        for run in [run for run in runs if run.phase is WAITING]:
+            if not run.is_at_rest():
+                run.wake(urgent=True)
+            elif not run.scheduler.members or (timed is not None and run not in timed):
+                run.park_unless_ending()
 
     def on_wake(self, run: OwnedRun) -> None:
         self._waiting.pop(run.id, None)
-        self._pinned.discard(run.id)
+        self._pinned.pop(run.id, None)
 
     def on_timer(self, run: OwnedRun) -> None:
         self._listener.on_timer(run)
 
     def on_leave(self, run: OwnedRun, unwinding: bool) -> None:
         self._waiting.pop(run.id, None)
-        self._pinned.discard(run.id)
+        self._pinned.pop(run.id, None)
         self._unsettled.pop(run, None)
         self.quarantine.acquit(run)
         if unwinding:
@@ -111,13 +141,14 @@ class RunTable:
         for run in self.runs.values():
             run.journal.catch_up()
         self.check_unsettled()
-        slots, served = self._services.slots, self._served
-        self._served = slots.served
-        if slots.is_contended and slots.served == served:
-            self._break_deadlock()
-        parked_since = time.monotonic() - self._services.settings.park_after
-        while self._waiting and self._waiting[id := next(iter(self._waiting))] <= parked_since:
-            self.runs[id].park()
+        if self._services.slots.is_contended:
+            self._free_slots()
+        now = time.monotonic()
+        for id in _since(self._waiting, now - self._services.settings.park_after, len(self._waiting)):
+            self._park_soon(self.runs[id])
+        for id in _since(self._pinned, now - _PINNED_SECONDS, _PINNED_AT_ONCE):
+            self._park_soon(self.runs[id])
+        self.park()
 
     def check_unsettled(self) -> None:
         unsettled, self._unsettled = self._unsettled, {}
@@ -126,24 +157,28 @@ class RunTable:
 
     def attempts(self) -> list[Attempt]:
         """It may be asked from another thread."""
-        members = [each for run in list(self.runs.values()) for each in list(run.scheduler.members.values())]
-        return [each for each in members if isinstance(each, Attempt)]
+        return [attempt for run in list(self.runs.values()) for attempt in run.attempts()]
 
-    def _break_deadlock(self) -> None:
-        """Those who only wait for a lock give up their slots, as its holder may be queueing for one."""
-        attempts = self.attempts()
-        if any(attempt.is_queued_midway() for attempt in attempts):
+    def _free_slots(self) -> None:
+        """Take back loans that lie unused. If no slot has changed hands at all, suspect a deadlock."""
+        slots, committer, attempts = self._services.slots, self._services.committer, self.attempts()
+        is_stuck, is_stalled = slots.served == self._served, committer.busy and committer.commits == self._commits
+        for attempt in () if is_stalled else attempts:
+            attempt.seat.return_spare_if_unused()
+        # Whoever held a lock across a wait has returned its slot, and those who wait for that lock may have them all.
+        if is_stuck and any(attempt.is_queued_midway() for attempt in attempts):
             for attempt in attempts:
                 attempt.yield_slot_if_locked_out()
+        self._served, self._commits = slots.served, committer.commits
 
     def park_those_at_rest(self) -> None:
         for run in list(self.runs.values()):
-            run.park() if run.phase is WAITING else run.check_rest()
+            self._park_soon(run) if run.phase is WAITING else run.check_rest()
+        self.park()
 
     def hand_back(self) -> None:
+        self.park_those_at_rest()
         for run in list(self.runs.values()):
-            if run.phase is WAITING:
-                run.park()
             run.hand_back()
 
     async def drain(self, *others: Scheduler) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 import anyio
@@ -70,7 +71,9 @@ class Worker(Connection):
     # The supervisor.
 
     async def _supervise(self) -> None:
-        lease = (self.tuning.lease_thread or LeaseThread)(self.store.renew, self._settings.lease, self._name_of)
+        lease = (self.tuning.lease_thread or LeaseThread)(
+            self.services.lease.renew, self._settings.lease, self._name_of
+        )
         try:
             with self._driving:
                 async with anyio.create_task_group() as group:
@@ -124,6 +127,7 @@ class Worker(Connection):
         self._poller.poll_soon()
         spins = 0
         while not self.services.draining:
+            self.table.park()
             if not (self.committer.busy or self.table.active):
                 self._poller.catch_up()
                 if not self._poller.is_busy:
@@ -145,10 +149,12 @@ class Worker(Connection):
     def claim(self, machine: str) -> Claim | None:
         # A task for a list goes to the store even if this worker serves that list, so that all of them share.
         plan = None if UNLISTED in machine or self._settings.leftovers else self.hosted(machine)
-        return (plan, self._adopt) if plan is not None and self.table.room() > self.committer.requests else None
+        if plan is None or self.table.room() <= self.committer.requests:
+            return None
+        return plan, functools.partial(self._adopt, self.services.lease.term)
 
-    def _adopt(self, create: Create, records: list[Record]) -> None:
-        self.table.hold(create.id, create.machine, create.epoch, len(records), local=True).adopt(records)
+    def _adopt(self, term: int, create: Create, records: list[Record]) -> None:
+        self.table.hold(create.id, create.machine, create.epoch, len(records), term, local=True).adopt(records)
 
     def holds(self, id: str) -> bool:
         return id in self.table.runs

@@ -69,12 +69,18 @@ class PostgresStore:
         self._versions = itertools.count()
 
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
+        await self._open_as(lease, hint, self._create, True)
+
+    async def open_to_read(self) -> None:
+        await self._open_as(None, lambda: None, False, False)
+
+    async def _open_as(self, lease: float | None, hint: Callable[[], None], create: bool, migrate: bool) -> None:
         self._worker = secrets.token_hex(8)
         self._writer, self._readers = Pool(self._address, 1), Pool(self._address, _READERS)
         self._hints = Hints(self._address, self._worker, hint)
         self._open, self._machines, self._leftovers = True, (), False
         try:
-            await self._prepare()
+            await self._prepare(create, migrate)
             await self._hints.start()
             if lease is not None:
                 self._lease = Lease(self._address, self._worker, lease)
@@ -83,10 +89,10 @@ class PostgresStore:
             await self.close()
             raise
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, create: bool, migrate: bool) -> None:
         try:
             async with self._writer.borrow() as session, asyncio.timeout(_MIGRATING_SECONDS):
-                return await schema.prepare(session.connection, self._address, self._create)
+                return await schema.prepare(session.connection, self._address, create, migrate)
         except StoreError:
             raise
         except Exception as error:

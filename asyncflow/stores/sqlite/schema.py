@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from asyncflow.errors import StoreError
-from asyncflow.stores.protocol import Outdated, Row
+from asyncflow.stores.protocol import Outdated, Row, unmigrated
 from asyncflow.stores.sqlite.connection import Connection, check_library, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
@@ -122,11 +122,13 @@ def check_format(db: sqlite3.Connection, path: Path) -> None:
         raise Outdated(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
 
 
-def prepare(db: sqlite3.Connection, path: Path, create: bool, count_workers: Callable[[], int]) -> None:
+def prepare(db: sqlite3.Connection, path: Path, create: bool, migrate: bool, count_workers: Callable[[], int]) -> None:
     """Check whose file it is before writing a byte, then bring it to the current format."""
     version = _format(db, path)
     if not (version or create):
         raise StoreError(f"there is no asyncflow store in {path}")
+    if version < FORMAT and not migrate:
+        raise StoreError(unmigrated(str(path), version, FORMAT))
     # SQLite takes a file of one byte for an empty database.
     if not version and path.stat().st_size == 1:
         raise StoreError(f"{path} is not an asyncflow database")

@@ -46,26 +46,24 @@ async def read_again(run: OwnedRun, barrier: Barrier, form: Form, items: Iterabl
     return None
 
 
-async def line_up(run: OwnedRun, barrier: Barrier, form: Form, items: Sequence[Any]) -> list[int] | None:
-    """For each branch, the place of its item in today's list: first the recorded ones, and then the rest.
-
-    None unless the list has every recorded item, and no others if the source had ended.
-    """
-    if len(items) < barrier.pulled or (barrier.exhausted and len(items) > barrier.pulled):
-        return None
+async def line_up(run: OwnedRun, barrier: Barrier, form: Form, items: Sequence[Any]) -> list[int | None]:
+    """For each recorded item, its place in today's list, or None if it has none."""
     places: dict[bytes, list[int]] = {}
+    order: list[int | None] = []
     try:
         for place in reversed(range(len(items))):
             places.setdefault(form.encode(items[place]), []).append(place)
             if place % 1000 == 999:
                 await asyncio.sleep(0)
-        order = []
         async for batch in recorded(run, barrier):
             for stored in batch:
                 # An item that was stored under an earlier type is written differently today.
-                if not (free := places.get(stored) or places.get(form.encode(form.decode(stored)))):
-                    return None
-                order.append(free.pop())
+                free = places.get(stored) or places.get(form.encode(form.decode(stored)))
+                order.append(free.pop() if free else None)
     except EncodingError:
-        return None
-    return order + sorted(place for free in places.values() for place in free)
+        return [None] * barrier.pulled
+    return order
+
+
+def is_whole(order: list[int | None], items: Sequence[Any]) -> bool:
+    return len(order) == len(items) and None not in order

@@ -15,6 +15,7 @@ from asyncflow.core import records as r
 from asyncflow.core.names import ADDED, show
 from asyncflow.core.names import BRANCH as BRANCH_MARK
 from asyncflow.core.state import BRANCH, OPEN, Node
+from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime.attempt.attempt import Attempt
 from asyncflow.runtime.attempt.scope import Scope
@@ -49,6 +50,7 @@ class Join:
     def start(self) -> None:
         run, node = self._run, self._node
         self._context = contextvars.copy_context()
+        self._context.run(CONTEXT.set, None)  # its steps are no sign that its caller is busy
         run.scheduler.enter(node.path, self)
         self._windows.enter()
         if not self._limit:

@@ -8,9 +8,9 @@ import contextvars
 import functools
 import weakref
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, MappingView, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, MappingView, Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from asyncflow.core import records as r
 from asyncflow.core.barrier import count, noted
@@ -31,6 +31,7 @@ from asyncflow.runtime.run import reasons
 
 _TURN = 5000
 
+T = TypeVar("T")
 BranchEnd = r.Done | r.Failed
 
 
@@ -38,7 +39,9 @@ class ForkCall:
     _begun = _caught_up = False
     error: BaseException | None = None
     join: Join | None = None
-    places: list[int] | None = None
+    _set_places: list[int] | None = None
+    """For a set: where each of its sorted items comes when it is iterated."""
+    _places: list[int | None] | None = None
     """For each branch, the place of its item in today's list, if that is in another order than the recorded one."""
     node: Node
 
@@ -47,9 +50,10 @@ class ForkCall:
         calls, signature = self.calls, self.signature = scope.open_calls(), scope.run.plan.signature(fork.task)
         signature.check(1 + len(fork.shared))
         shared, given = signature.encode(fork.shared, 1), fork.items
-        self._unordered = isinstance(given, set | frozenset)
         if isinstance(given, set | frozenset):
+            places = {id(item): place for place, item in enumerate(given)}
             given = sorted(given, key=self._set_order(given))
+            self._set_places = [places[id(item)] for item in given]
         elif isinstance(given, list | dict | deque | MappingView):
             given = list(given)  # what the caller does to it from now on is no matter
         self._items = given
@@ -72,7 +76,7 @@ class ForkCall:
         calls, run, forked = self.calls, self.run, self._forked
         node = await calls.enter(forked, JOIN, self._has_recorded_items)
         if node is None:
-            if as_list and self._unordered and self.signature.result.annotation not in (None, NoneType):
+            if as_list and self._set_places is not None and not self._returns_none():
                 raise UsageError(
                     f"state {calls.caller.state!r} awaits a fork of {forked.task!r} over a set, whose results could "
                     f"not be paired with its items; pass sorted(items), or loop over the fork with `async for`"
@@ -80,26 +84,40 @@ class ForkCall:
             run.record(forked)
             node = run.state.nodes[forked.path]
         else:
-            assert node.barrier is not None
-            if (node.barrier.tolerant, node.barrier.quorum) != (forked.tolerant, forked.quorum):
-                raise calls.mismatch(node.path, "its return_exceptions or quorum is not the one that was recorded")
-            if self._compare:
-                stored = node.args if node.args is not None else (await run.recall(node.added, r.Forked)).args
-                values.compare(calls, node, (stored, ()), (forked.args, ()), self.signature, 1)
-            if node.status == OPEN and node.repaired and calls.caller.is_corrected():
-                run.record(r.Corrected(node.path, node.args))  # so that its source is read again
-            await self._compare_items(node)
+            is_plain = self._identity is None and isinstance(self._items, Iterable)
+            if node.matched and as_list and forked.quorum is None and is_plain and self._as_sequence() is None:
+                self._items = list(cast(Iterable[Any], self._items))  # it is read to its end in any case
+            with calls.comparing():
+                await self._compare_with(node)
         self.node = node
         return node
+
+    async def _compare_with(self, node: Node) -> None:
+        calls, forked = self.calls, self._forked
+        assert node.barrier is not None
+        if (node.barrier.tolerant, node.barrier.quorum) != (forked.tolerant, forked.quorum):
+            raise calls.mismatch(node.path, "its return_exceptions or quorum is not the one that was recorded")
+        if node.task != forked.task and node.status == OPEN:
+            raise calls.mismatch(
+                node.path, f"it was a fork of {node.task!r}, unfinished, and is now of {forked.task!r}"
+            )
+        if self._compare and not (forked.harmless and self._returns_none()):
+            stored = node.args if node.args is not None else (await self.run.recall(node.added, r.Forked)).args
+            values.compare(calls, node, (stored, ()), (forked.args, ()), self.signature, 1)
+        if node.status == OPEN and node.repaired and calls.caller.is_corrected():
+            self.run.record(r.Corrected(node.path, node.args))  # so that its source is read again
+        await self._compare_items(node)
 
     def _as_sequence(self) -> Sequence[Any] | None:
         return self._items if isinstance(self._items, list | tuple | range) and self._identity is None else None
 
     async def _has_recorded_items(self, node: Node) -> bool:
-        """Only a list can be looked at without using it up."""
+        """Only a list can be looked at without using it up. One that was read in part goes on item by item."""
         assert node.barrier is not None
-        listed = self._as_sequence()
-        return listed is None or await items.line_up(self.run, node.barrier, self.signature.form(0), listed) is not None
+        if (listed := self._as_sequence()) is None or not node.barrier.pulled:
+            return True
+        order = await items.line_up(self.run, node.barrier, self.signature.form(0), listed)
+        return items.is_whole(order, listed) if node.barrier.exhausted else order.count(None) < len(order)
 
     async def _compare_items(self, node: Node) -> None:
         """A source that the join will read no further is read here instead."""
@@ -107,17 +125,33 @@ class ForkCall:
         assert barrier is not None
         if self._identity is not None or isinstance(given, AsyncIterable):
             return
-        if node.status == OPEN and not (barrier.exhausted or node.cancelled):
-            if node.matched and listed and (order := await items.line_up(self.run, barrier, form, listed)):
-                self.places, self._items = order, [listed[place] for place in order]
+        if (node.status == OPEN and not (barrier.exhausted or node.cancelled)) or (node.matched and listed):
             return
         difference = await items.read_again(self.run, barrier, form, given)
         self._caught_up = difference is None and isinstance(given, Iterator)
-        if difference is not None and listed is not None and (barrier.exhausted or node.matched):
-            self.places = await items.line_up(self.run, barrier, form, listed)
-        if difference is not None and self.places is None:
+        if difference is not None and listed is not None and barrier.exhausted:
+            order = await items.line_up(self.run, barrier, form, listed)
+            self._places = order if items.is_whole(order, listed) else None
+        if difference is not None and self._places is None:
             message = "run %r: the fork %r keeps its recorded results, though %s"
             log.warning(message, self.run.id, show(node.path), difference, extra=about(self.run.id, show(node.parent)))
+
+    async def in_item_order(self, outcomes: list[T | None]) -> list[T | None]:
+        """From the order of the branches to that of the items as they were given this time."""
+        places, listed = self._places, self._as_sequence()
+        if self.node.matched and listed and self.node.barrier:
+            places = await items.line_up(self.run, self.node.barrier, self.signature.form(0), listed)
+        if self._set_places and self._returns_none():
+            places = [
+                None if place is None else self._set_places[place] for place in places or range(len(listed or ()))
+            ]
+        if places is None or listed is None:
+            return outcomes
+        placed = dict(zip(places, outcomes, strict=False))
+        return [placed.get(place) for place in range(len(listed))]
+
+    def _returns_none(self) -> bool:
+        return self.signature.result.annotation in (None, NoneType)
 
     def start(self, consumer: Consumer) -> None:
         given = Given(self._items, self._identity, self._limit, self._caught_up)
@@ -197,9 +231,7 @@ class Gathering:
             seq = noted(places, index)
             self.add_result(seq, run.reader.peek(seq) or await run.recall(seq))  # type: ignore[arg-type]
         (outcomes, added), decode = self._outcomes, call.signature.result.decode
-        if call.places is not None:
-            placed = dict(zip(call.places, outcomes, strict=False))
-            outcomes[:] = [placed.get(place) for place in range(len(call.places))]
+        outcomes[:] = await call.in_item_order(outcomes)
         outcomes += added
         added.clear()
         outcomes.reverse()  # so that each is freed as it is decoded

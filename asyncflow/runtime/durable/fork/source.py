@@ -9,6 +9,7 @@ What is read from a synchronous source is recorded before anything else runs, so
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -52,7 +53,7 @@ class Taker(Protocol):
 class _Standing:
     """A source executes without a slot."""
 
-    def pause(self) -> None:
+    def pause(self, lend: bool) -> None:
         pass
 
     def resume(self, may_wait: bool) -> bool:
@@ -66,19 +67,21 @@ class Source(Scope):
     seat = _Standing()
     error: BaseException | None = None
     is_reading = False
-    _ended_unrecorded = _entered = _stopped = _has_ended = False
+    _ended_unrecorded = _entered = _stopped = _has_ended = _is_parked = False
     _resting: asyncio.Future[None] | None = None
 
     def __init__(self, join: Taker, caller: Scope, node: Node, signature: Signature, given: Given | None) -> None:
         """With nothing `given`, it only sees the calls of an earlier reading to their end."""
         self.run, self.operations, self.depth = caller.run, caller.operations, caller.depth + 1
-        self.node, self.parent, self.signature = node, caller, signature
+        self.node, self.parent, self.signature, self.lender = node, caller, signature, caller.lender
         assert node.barrier is not None
         self._join, self._barrier, self._given = join, node.barrier, given
         self.items: list[bytes] = []
         """Read, and not yet recorded."""
         self._identities: dict[bytes, None] = {}
         self._bytes = 0
+        self._recorded: Counter[bytes] | None = None
+        """After a rematch: the items that have a branch already, wherever they come now."""
         self._withheld: dict[bytes | int, Node] = {}
 
     @property
@@ -125,7 +128,7 @@ class Source(Scope):
 
     def is_idle(self) -> bool:
         is_resting = self._resting is not None and not self._resting.done()
-        return not self.is_reading or is_resting or bool(self.calls and self.calls.is_idle())
+        return not self.is_reading or is_resting or self._is_parked or bool(self.calls and self.calls.is_idle())
 
     def go_on(self) -> None:
         if self._resting is not None and self._join.room() > 0:
@@ -168,11 +171,16 @@ class Source(Scope):
             else:
                 source = iter(items)
             left = len(items) if isinstance(items, list | tuple | range) else None
-            if given.identity is None and pulled and not given.caught_up:
+            if given.identity is None and pulled and self.node.matched and not given.caught_up:
+                self._recorded = Counter([item async for batch in recorded(self.run, self._barrier) for item in batch])
+            elif given.identity is None and pulled and not given.caught_up:
                 if not await self._verify(source):
                     left = 0
                 elif left is not None:
                     left -= pulled
+            if self.run.is_rehearsal:
+                self._is_parked = True
+                await asyncio.Event().wait()
             await self._read_new(source, left, given.identity is not None)
         for branch in self._withheld.values():
             self.run.record(r.Corrected(branch.path, None))
@@ -233,7 +241,9 @@ class Source(Scope):
                     data = encode(item)
                 except EncodingError:
                     data = self._encode(item, barrier.pulled + len(self.items))  # which says where it is
-                if not has_identity or self._is_new(item, data):
+                if self._recorded and self._recorded[data]:
+                    self._recorded[data] -= 1
+                elif not has_identity or self._is_new(item, data):
                     self.items.append(data)
                     self._bytes += len(data)
                     if is_async:

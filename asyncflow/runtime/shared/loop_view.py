@@ -1,0 +1,68 @@
+"""What the event loop holds for a state: callbacks that are ready to run, and timers that are set.
+
+Each of those runs in a context, and the context names the state that it came from. So this tells whether a state is
+still reacting, or has a timer that a rerun would lose, whichever library, generator or helper task is in between.
+asyncio has no public way to list either. On a loop that is not recognised, every state counts as having both.
+"""
+
+import asyncio
+import gc
+from collections import deque
+from collections.abc import Callable, Collection
+from contextvars import Context
+from typing import Any
+
+from asyncflow.logs import RUNNING
+
+_BLIND_TURNS = 32
+"""How long a state gets to react, where the loop cannot be looked into."""
+
+
+def _finder(loop: asyncio.AbstractEventLoop, name: str, probe: asyncio.Handle) -> Callable[[], Collection[Any]] | None:
+    """How to get at the collection in which the loop keeps handles like `probe`."""
+    try:
+        if probe in getattr(loop, name, ()):
+            return lambda: getattr(loop, name)
+        kept = [each for each in gc.get_referents(loop) if type(each) in (deque, set) and probe in each]  # uvloop
+        return (lambda: kept[0]) if kept else None
+    finally:
+        probe.cancel()
+
+
+def _scopes(handles: Collection[Any]) -> set[Any]:
+    """Those that are executing, and their runs."""
+    live = [handle for handle in [*handles] if not handle.cancelled()]
+    scopes: set[Any] = {each.get(RUNNING) for each in gc.get_referents(*live) if type(each) is Context}
+    scopes = {scope for scope in scopes if not getattr(scope, "has_ended", True)}
+    return scopes | {scope.run for scope in scopes}
+
+
+class LoopView:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self.neutral = loop, Context()
+        """A context that names no state, for the runtime's own callbacks."""
+        self._ready = _finder(loop, "_ready", loop.call_soon(int))
+        self._timers = _finder(loop, "_scheduled", loop.call_later(3600, int))
+        self._waiting: list[tuple[object, Callable[[], None], int]] = []
+
+    def when_still(self, owner: object, callback: Callable[[], None], most_turns: int) -> None:
+        """Call back once the loop has nothing ready for a scope or a run, or after that many turns."""
+        if not self._waiting:
+            self._loop.call_soon(self._look, context=self.neutral)
+        self._waiting.append((owner, callback, most_turns if self._ready else min(most_turns, _BLIND_TURNS)))
+
+    def _look(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        moving = _scopes(self._ready()) if self._ready else None
+        for owner, callback, turns in waiting:
+            if turns and (moving is None or owner in moving):
+                self.when_still(owner, callback, turns - 1)
+            else:
+                callback()
+
+    def count_timers(self) -> int:
+        return len(self._timers()) if self._timers else 0
+
+    def with_timers(self) -> set[object] | None:
+        """The scopes and runs that have a timer set, or due and yet to fire. None if there is no telling."""
+        return _scopes([*self._timers(), *self._ready()]) if self._timers and self._ready else None
