@@ -44,10 +44,6 @@ class Slots:
         self.free = count
         self._queue: deque[asyncio.Future[None]] = deque()
 
-    @property
-    def is_contended(self) -> bool:
-        return bool(self._queue) and not self.free
-
     def take(self) -> bool:
         """Take one if it is free. Nobody is waiting then."""
         if not self.free:

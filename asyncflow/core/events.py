@@ -18,7 +18,7 @@ def raise_event(state: RunState, name: str, occurrence: Occurrence) -> None:
         state.unconsumed.setdefault(name, []).append(occurrence)
         if name in state.waiters:
             state.agenda.matchable[name] = None
-    if name in state.first or not _may_be_first(state, name, occurrence):
+    if name in state.first or (occurrence.typed is not None and not _may_be_first(state, name, occurrence)):
         return
     state.first[name] = occurrence
     for path in state.dependents.pop(name, ()):

@@ -69,14 +69,16 @@ def _add_state(state: RunState, added: r.AddState, creator: str) -> None:
     node.needs, node.output, node.creator = added.needs, added.output, creator
     # A rewind may add the same name again, and that must be new work to the outside world.
     node.round = state.seq if creator else 0
-    events.claim_output(state, node)
+    if node.output != node.path or node.output in state.first:
+        events.claim_output(state, node)
     events.enlist(state, node)
 
 
 def _called(state: RunState, record: r.Called) -> None:
     path = record.path
     node = Node(path, parent_of(path), CALL, record.task, record.args, state.seq, OPEN, None, record.keywords)
-    node.harmless = record.harmless
+    if record.harmless:
+        node.harmless = True
     tree.attach(state, node)
 
 

@@ -17,6 +17,7 @@ from asyncflow.machine.task import Task
 Overrides = Mapping[Task[..., Any], Callable[..., Any]]
 
 NULL = b"null"
+_MOST_READERS = 1000
 
 
 def _is_due(state: RunState, node: Node) -> bool:
@@ -41,6 +42,8 @@ class Plan:
         self._others, self._overrides = others, overrides
         self._by_task: dict[Task[..., Any], Signature] = {}
         self._by_name: dict[str, Signature] = {}
+        self._readers: dict[tuple[str, str, int], tuple[Callable[[bytes], Any], Any]] = {}
+        """By event, producer and the id of the annotation wanted, which each entry keeps alive."""
         for task in machine.tasks.values():
             self.signature(task)
         graph = {name: validation.needs_of(state, self._by_name[name]) for name, state in machine.states.items()}
@@ -156,10 +159,13 @@ class Plan:
     def read(self, name: str, occurrence: Occurrence, wanted: Any) -> Any:
         """An event's value, for a consumer annotated `wanted`."""
         assert occurrence.value is not None
-        given = self.given(name, occurrence)
-        if given is Any and wanted is Any:
-            return self.codec.plain(occurrence.value)
-        return self.codec.reader(given, wanted)(occurrence.value)
+        key = name, occurrence.task, id(wanted)
+        if (known := self._readers.get(key)) is None:
+            given = self.given(name, occurrence)
+            known = self.codec.plain if given is Any and wanted is Any else self.codec.reader(given, wanted), wanted
+            if name in self.types and len(self._readers) < _MOST_READERS:
+                self._readers[key] = known
+        return known[0](occurrence.value)
 
     def complete(self, name: str, occurrence: Occurrence, wanted: Any) -> bytes | None:
         """What to record in place of plain data that gets defaults or is converted as it is read, if anything."""
@@ -188,9 +194,10 @@ class Plan:
         return None
 
     def result(self, closed: Closed | Returned) -> Any:
-        wanted = self._output if closed.single else Any
-        values = {
-            name: None if output.value is None else self.read(name, output, wanted)
-            for name, output in closed.outputs.items()
-        }
-        return next(iter(values.values())) if closed.single else values
+        values: dict[str, Any] = {}
+        for name, output in closed.outputs.items():
+            value = None if output.value is None else self.read(name, output, self._output if closed.single else Any)
+            if closed.single:
+                return value
+            values[name] = value
+        return values

@@ -56,6 +56,7 @@ class Signature:
                 needs_keywords |= required
         self.result = self._form(codec, "return")
         self._leading = [self._forms[name] for name in self.positional]
+        self.needs_keywords = needs_keywords
         self._most = -1 if needs_keywords else sys.maxsize if self._rest else len(self._leading)
 
     def override(self, fn: Callable[..., Any]) -> None:
@@ -122,6 +123,8 @@ class Signature:
     def encode(self, args: Sequence[Any], start: int = 0) -> Args:
         encoded, slot, leading = [], start, self._leading
         try:
+            if len(args) == 1 and start < len(leading):
+                return (leading[start].encode(args[0]),)
             for arg in args:
                 encoded.append((leading[slot] if slot < len(leading) else self.form(slot)).encode(arg))
                 slot += 1

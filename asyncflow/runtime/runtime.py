@@ -122,13 +122,14 @@ class Runtime(Client):
         if self._entered:
             raise UsageError("check() is for a runtime that is not open, since opening it takes up the runs")
         self._entered = True
-        misfits = check(self._store, self.catalogue, self._clock, self._tuning, self._settings)
         try:
-            async with contextlib.aclosing(misfits):
-                async for misfit in misfits:
-                    yield misfit
+            misfits = [
+                each async for each in check(self._store, self.catalogue, self._clock, self._tuning, self._settings)
+            ]
         finally:
             self._entered = False
+        for misfit in misfits:
+            yield misfit
 
     # Opening and closing.
 

@@ -198,8 +198,8 @@ class MemoryStore:
         if run.takers is not None:
             self._withdraw(run)
         if refuses := op.release and op.refuses:
-            refusers = (*(run.refusers or ()), row.owner)
-            run.refusers, run.refusal = tuple(each for each in self._memory.offers if each in refusers), op.reason
+            refusers = {*(run.refusers or ()), row.owner}
+            run.refusers, run.refusal = tuple(filter(refusers.__contains__, self._memory.offers)), op.reason
         if op.release:
             row.owner, row.epoch = None, row.epoch + 1
         self._set_due(row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)

@@ -107,6 +107,8 @@ class Ledger:
                 book.unread.pop(record.value, None)
                 book.signals[record.value] += 1
                 self.demand(book.signals[record.value] == 1, f"run {id} got the signal {record.value} twice")
+            case r.Resumed():  # signals that were sent while it was cancelled have been refused
+                self._wanted = {place for place in self._wanted if place[0][0] != id}
             case r.Rewound() | r.Cancelled(force=True):
                 self.reset = self.dropped = True
                 book.calls.clear()

@@ -60,14 +60,14 @@ class _LeaseThread:
 class _CheckedPhase:
     """In place of a class's `phase`, it holds every change to that class's table of transitions."""
 
-    def __init__(self, world, first, transitions):
-        self._world, self._first, self._transitions = world, first, transitions
+    def __init__(self, world, transitions):
+        self._world, self._transitions = world, transitions
 
     def __get__(self, instance, owner):
-        return self if instance is None else vars(instance).get("phase", self._first)
+        return self if instance is None else vars(instance)["phase"]
 
     def __set__(self, instance, phase):
-        if phase not in self._transitions[instance.phase]:
+        if "phase" in vars(instance) and phase not in self._transitions[instance.phase]:
             self._world.complain(f"{type(instance).__name__} went from {instance.phase.name} to {phase.name}")
         vars(instance)["phase"] = phase
 
@@ -121,8 +121,8 @@ class World:
             mock.patch("time.time_ns", lambda: int(self.wall_time() * 1e9)),
             mock.patch("os.urandom", chance.randbytes),
             mock.patch("random.random", chance.random),
-            mock.patch.object(attempt.Attempt, "phase", _CheckedPhase(self, attempt.NEW, attempt.TRANSITIONS)),
-            mock.patch.object(run.OwnedRun, "phase", _CheckedPhase(self, run.LOADING, run.TRANSITIONS)),
+            mock.patch.object(attempt.Attempt, "phase", _CheckedPhase(self, attempt.TRANSITIONS), create=True),
+            mock.patch.object(run.OwnedRun, "phase", _CheckedPhase(self, run.TRANSITIONS), create=True),
             mock.patch.multiple(logger, handlers=[_Faults(self)], propagate=False),
         ]
         self.loop.set_exception_handler(lambda _, context: self.complain(f"the loop was told {context}"))

@@ -25,9 +25,9 @@ def of(run: OwnedRun, node: Node, signature: Signature, shared: Args) -> tuple[l
         except Exception as error:
             raise Refused(error) from None
     assert node.args is not None
-    values = _stored(run, node, signature, node.args + shared, node.keywords)
     if not node.keywords:
-        return values, {}
+        return _stored(run, node, signature, node.args + shared), {}
+    values = _stored(run, node, signature, node.args + shared, node.keywords)
     split = len(values) - len(node.keywords)
     return values[:split], dict(zip(node.keywords, values[split:], strict=True))
 
@@ -50,7 +50,8 @@ def _stored(
 ) -> list[Any]:
     """They fitted when they were stored, so if they do not now, the code has changed. `more` will follow them."""
     try:
-        signature.check(len(args) + more - len(keywords), keywords)
+        if keywords or len(args) + more != signature.required or signature.needs_keywords:
+            signature.check(len(args) + more - len(keywords), keywords)
         return signature.decode(args, keywords)
     except (EncodingError, TypeError) as error:
         raise run.block(reasons.stale(node.path, error)) from None

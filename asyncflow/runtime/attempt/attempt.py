@@ -17,6 +17,7 @@ import inspect
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from asyncflow.client.telemetry import Outcome
 from asyncflow.core import records as r
@@ -54,7 +55,6 @@ Ended = Callable[[Node, r.Record | None], None]
 
 
 class Attempt(Scope):
-    phase = NEW
     seat: Admission
 
     def __init__(
@@ -69,13 +69,14 @@ class Attempt(Scope):
         shared: r.Args = (),
     ) -> None:
         """`tag` is the task's name, where the path does not give it. `shared` follows a branch's item."""
+        self.phase = NEW
         if signature.task_list is not None and signature.task_list != run.task_list.name:
             signature = operations.stand_in(signature)
         self.run, self.operations, self.node, self.parent = run, operations, node, parent
         self.depth = 0 if parent is None else parent.depth + 1
         self.signature, self._ended, self._tag, self._shared = signature, ended, tag, shared
         self.seat = self.lender = Admission(run, signature, None if parent is None else parent.lender)
-        self.calls = self.pending = None
+        self.task = self.calls = self.pending = None
         self._cancellation: Cancellation | None = None
 
     def start(self, context: contextvars.Context | None = None) -> None:
@@ -92,13 +93,13 @@ class Attempt(Scope):
             if node.kind == STATE and arguments.complete(run, node, signature):
                 await run.journal.durable()
             if not admission.enter_at_once():
-                await admission.enter(self._limit_key, lambda: self.idempotency_key)
+                await admission.enter(self._limit_key, self._key_of_work)
                 if self._should_stand_down():
                     admission.end()
                     admission.leave_gate()
                     return self._settle(None)
             if time.monotonic() > run.trusted_until:
-                await run.permit(node, lambda: arguments.of(run, node, signature, self._shared))
+                await run.permit(node, self._arguments)
             self.phase = RUNNING
             CONTEXT.set(self)
             if (ambient := sys.exception()) is not None:
@@ -128,15 +129,17 @@ class Attempt(Scope):
                 run.leave_if_loop_cancelled()
             if observed is not None:
                 observed(self._outcome(error), error)
-            if (self.calls or node.renewed) and (forgotten := await self.open_calls().drain()) and error is None:
-                error = Refused(UsageError(f"the call {forgotten!r} was never awaited"))
+            if (calls := self.open_calls() if node.renewed else self.calls) and not calls.close_if_all_ended():
+                forgotten = await calls.drain(for_good=node.cancelled)
+                if forgotten and error is None:
+                    error = Refused(UsageError(f"the call {forgotten!r} was never awaited"))
             if not run.has_left:
                 self._settle(self._success(value) if error is None else self._failure(error))
         except Exception as fault:
             run.broke(fault)
         finally:
             # The first refers to this frame, and the others to this attempt.
-            error = self.task = self.calls = self.pending = None
+            error = calls = self.task = self.calls = self.pending = None
             if signature.gated:
                 admission.leave_gate()
 
@@ -157,10 +160,16 @@ class Attempt(Scope):
     def _is_working(self) -> bool:
         return self.calls is not None and self.calls.is_working(self.task)
 
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return arguments.of(self.run, self.node, self.signature, self._shared)
+
+    def _key_of_work(self) -> str:
+        return self.idempotency_key
+
     def _limit_key(self) -> bytes:
         if (per := self.signature.task.per) is None:
             return b""
-        bound = self.signature.bind(*arguments.of(self.run, self.node, self.signature, self._shared))
+        bound = self.signature.bind(*self._arguments())
         return self.run.services.codec.loose(per(*bound.args, **bound.kwargs))
 
     def _should_stand_down(self) -> bool:
@@ -175,7 +184,7 @@ class Attempt(Scope):
         first_time = not (node.creator or node.looped is not None or run.state.origin)
         declared = run.plan.machine.states.get(node.task) if first_time else None
         if declared is not None and declared.when is not None:
-            verdict = declared.when(*arguments.of(run, node, self.signature, ())[0])
+            verdict = declared.when(*self._arguments()[0])
             if not (await verdict if inspect.isawaitable(verdict) else verdict):
                 raise Skip
 
@@ -276,10 +285,12 @@ class Attempt(Scope):
 
     # For a worker whose slots are deadlocked.
 
-    def is_queued_midway(self) -> bool:
-        """Whether it queues for a slot, though it or its caller has begun and so may hold a lock."""
-        return self.seat.waits_for_slot and (self.phase is RUNNING or self.node.kind == CALL or self.depth > 2)
+    def is_waiting_midway(self) -> bool:
+        """Whether it, or its caller, has begun and so may hold a lock, and cannot go on until another frees a slot."""
+        if self.phase is not RUNNING:
+            return self.seat.waits_for_slot and (self.node.kind == CALL or self.depth > 2)
+        return self.seat.waits_for_slot or (self.calls is not None and self.calls.awaits_child())
 
-    def yield_slot_if_locked_out(self) -> None:
-        if self.task is not None and is_locked_out(self.task):
+    def yield_slot_if_locked_out(self, has_timer: bool) -> None:
+        if self.task is not None and is_locked_out(self.task, has_timer):
             self.seat.yield_slot()

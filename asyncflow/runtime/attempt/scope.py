@@ -66,10 +66,10 @@ class Scope(abc.ABC):
     seat: Seat
     lender: Admission
     """Whose slot its calls or branches may borrow."""
-    task: asyncio.Task[None] | None = None
+    task: asyncio.Task[None] | None
     ambient: BaseException | None = None
-    calls: Calls | None = None
-    pending: Pending | None = None
+    calls: Calls | None
+    pending: Pending | None
 
     @property
     @abc.abstractmethod

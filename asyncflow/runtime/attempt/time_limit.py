@@ -20,7 +20,7 @@ class TimeLimit:
         if self._timer is None and not self.expired:
             self.stop_sampling()
             self._deadline = self._loop.time() + self._left
-            self._timer = self._loop.call_later(max(self._left, 0), self._expire)
+            self._timer = self._loop.call_later(max(self._left, 0), self._expire, context=Context())
 
     def halt(self) -> None:
         if self._timer is not None:

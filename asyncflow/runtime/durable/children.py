@@ -85,7 +85,7 @@ class ChildRun:
         run = self._run
         self._id = run.state.child_id(self._node)
         run.watch_child(self._id, self._on_end)
-        run.scheduler.spawn(self._node.path, self, run.guarded(self._follow))
+        self.task = run.scheduler.spawn(self._node.path, self, run.guarded(self._follow))
 
     def _on_end(self, completion: r.Closed | None) -> None:
         if completion is None:

@@ -12,7 +12,6 @@ from typing import Any
 
 from asyncflow.clock import Duration
 from asyncflow.core import records as r
-from asyncflow.core.state import DONE
 from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.durable.waits import deadline_of, new_timer, open_wait
 from asyncflow.runtime.replay import failures
@@ -42,7 +41,7 @@ class Timeout:
         if self._node.abandoned:
             self._replaying.enter_context(calls.busy())
             self._replaying.callback(self._run.spawn(self._watch).cancel)
-        elif self._node.status == DONE:
+        elif self._node.interrupted:
             self._replaying.enter_context(calls.before_expiry(self._node))
 
     def _expect(self) -> None:
@@ -54,6 +53,13 @@ class Timeout:
         if self._inside and not future.cancelled():
             self._replaying.close()
             self._timeout.reschedule(0)
+            self._run.services.loop.call_soon(self._note_expiry)  # just after that has cancelled the block
+
+    def _note_expiry(self) -> None:
+        """Calls from here on are not the block's own, however far a rerun of it gets before the timer's turn."""
+        node = self._node
+        if self._timeout.expired() and not node.interrupted and self._run.state.nodes.get(node.path) is node:
+            self._run.record(r.Interrupted(node.path))
 
     async def _watch(self) -> None:
         calls, caller, worked = self._calls, self._calls.caller.node, 0.0

@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 
 from asyncflow.core import records as r
 from asyncflow.core.names import CALL, show
-from asyncflow.core.state import BRANCH, DONE, FAILED, OPEN, STOPPED, WAIT, Node
+from asyncflow.core.state import BRANCH, CHILD, DONE, FAILED, OPEN, STOPPED, WAIT, Node
 from asyncflow.errors import UsageError
 from asyncflow.runtime.replay import failures
 from asyncflow.runtime.replay.binding import Binding
@@ -50,17 +50,17 @@ class Loop(Protocol):
 
 
 class Calls:
-    closed = False
-    """The caller's code has ended, and whatever that left running can make no more calls."""
     _drained = _caught_up = False
     _busy = 0
     """Things that keep it from resting, though its tasks seem to wait."""
     _comparing = _held = 0
-    _binding: Binding | None = None
-    _matching: Matching | None = None
-    _handlers: failures.Handlers | None = None
 
     def __init__(self, caller: Caller) -> None:
+        self.closed = False
+        """The caller's code has ended, and whatever that left running can make no more calls."""
+        self._binding: Binding | None = None
+        self._matching: Matching | None = None
+        self._handlers: failures.Handlers | None = None
         self.caller, self.run, node = caller, caller.run, caller.node
         self.order, self.keys = Order(caller), Keys(node.path)
         self.running: dict[str, None] = {}
@@ -183,11 +183,9 @@ class Calls:
     def _is_too_late(self, key: str, node: Node | None) -> bool:
         """Whether the call is in a timeout's block, which had not got this far when it expired."""
         position, label, _ = self.keys.taken[key]
-        is_inside = label is not None or asyncio.current_task() is self.caller.task
-        return is_inside and any(
-            position >= before and (node is None or (node.added > timer.settled and not node.abandoned))
-            for timer, before in self._fallen
-        )
+        own = asyncio.current_task() is self.caller.task
+        timers = [timer for timer, before in self._fallen if position >= before and (own or label is not None)]
+        return any(own if node is None else node.added > timer.interrupted for timer in timers)
 
     async def _hold(self, key: str) -> None:
         """A new call may be ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
@@ -214,7 +212,8 @@ class Calls:
         try:
             await waiter.future
         except asyncio.CancelledError:
-            self.keys.give_back(key)
+            if waiter.task is self.caller.task:  # a rerun may not get this far
+                self.keys.give_back(key)
             raise
         finally:
             self._held -= 1
@@ -378,6 +377,10 @@ class Calls:
         """Whether there are recorded calls that it has yet to make."""
         return self._binding is not None and not all(map(self._binding.was_made, self.order.unasked))
 
+    def awaits_child(self) -> bool:
+        nodes = self.run.state.nodes
+        return any(path in nodes and nodes[path].kind == CHILD for path in self.running)
+
     def is_through(self) -> bool:
         """Whether it has made all its recorded calls, and been handed what they gave."""
         return self.order.quiet and not (self._comparing or self._held or self.is_replaying())
@@ -445,6 +448,15 @@ class Calls:
         self.order.stop()
         for watcher in self._watchers:
             watcher.cancel()
+
+    def close_if_all_ended(self) -> bool:
+        """The commonest case, in which there is nothing to drain."""
+        order = self.order
+        is_clear = not (self._unstarted or self.running or order.waiting or order.unasked or self._postponed)
+        if is_clear := is_clear and order.quiet and self._matching is None:
+            self.closed = self._drained = True
+            order.close()
+        return is_clear
 
     async def drain(self, for_good: bool = False) -> str | None:
         """Cancel what is left and wait for it to end. Gives a call that was never awaited, if there is one.

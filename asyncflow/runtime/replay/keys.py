@@ -94,8 +94,8 @@ class Keys:
     def give_back(self, path: str) -> None:
         """The call was never made, so the next of its kind gets its key."""
         _, label, group = self.taken.pop(path)
-        if label is not None and path == f"{self._prefix}{group}{label}#{self._counts[group + label] - 1}":
-            self._counts[group + label] -= 1
+        if label is not None:
+            self._counts[group + label] = min(self._counts[group + label], int(path.rpartition("#")[2]))
 
     def since(self, count: int) -> list[str]:
         return [path for path, (before, _, _) in self.taken.items() if before >= count]

@@ -53,13 +53,13 @@ class Waiter(msgspec.Struct, eq=False):
 
 class Order:
     _closed = False
-    _driver: asyncio.Task[None] | None = None
     _asked: asyncio.Future[None] | None = None
-    _queueing: asyncio.Task[Any] | None = None
-    """The task that has been handed an outcome, and waits for a slot to act on it."""
-    _unheeded = _offers = 0
 
     def __init__(self, caller: Caller) -> None:
+        self._driver: asyncio.Task[None] | None = None
+        self._queueing: asyncio.Task[Any] | None = None
+        """The task that has been handed an outcome, and waits for a slot to act on it."""
+        self._unheeded = self._offers = 0
         self._caller, self._run, self._loop = caller, caller.run, caller.run.services.loop
         self.waiting: dict[str, Waiter] = {}
         self.unasked: dict[str, int] = {}

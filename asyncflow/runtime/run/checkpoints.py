@@ -21,12 +21,11 @@ _LEAST_BYTES = 30
 
 
 class Checkpoints:
-    _seq = _size = _grown = 0
-    _weight = 1
-    _made: Checkpoint | None = None
-    _making = False
-
     def __init__(self, tuning: Tuning) -> None:
+        self._seq = self._size = self._grown = 0
+        self._weight = 1
+        self._made: Checkpoint | None = None
+        self._making = False
         self._tuning = tuning
 
     def _note(self, last: Checkpoint | None, weight: int, grown: int = 0) -> None:
@@ -52,7 +51,7 @@ class Checkpoints:
         return self._grown >= 2 * max(least, self._size * min(1.0, state.weight / self._weight))
 
     def take(self, state: RunState, sealed: int, size: int, make_aside: Callable[[], None]) -> Checkpoint | None:
-        """The checkpoint, if any, to go with an append of `size` bytes that ends at `sealed`."""
+        """The checkpoint, if any, to go with an append that ends at `sealed`. `size` bytes have been added."""
         self._grown += size
         if self._is_due(state) and self._made is None and not self._making:
             if self._is_small(state):

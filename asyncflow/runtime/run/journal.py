@@ -10,20 +10,29 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from asyncflow.client.committer import Committer
 from asyncflow.core.records import Record, encode, pack
-from asyncflow.stores.protocol import Append, Batch, Checkpoint, Status
+from asyncflow.stores.protocol import FINAL, Append, Batch, Checkpoint, Status
 from asyncflow.waiting import resolve
 
 _BATCH_BYTES = 256 << 10
 _COPY_BYTES = 4096
+_CHECK_BYTES = 64 << 10
+
+T = TypeVar("T")
+
+
+def _up_to(entries: list[tuple[int, T]], seq: int) -> list[T]:
+    taken = [each for written, each in entries if written <= seq]
+    del entries[: len(taken)]
+    return taken
 
 
 class Owner(Protocol):
     def checkpoint_for(self, sealed: int, size: int) -> Checkpoint | None: ...
-    def on_commit(self) -> None: ...
+    def check_rest(self) -> None: ...
     def on_drop(self, accepted: bool) -> None:
         """The run has been released, or a write was refused because it had been taken."""
 
@@ -31,21 +40,22 @@ class Owner(Protocol):
 
 
 class Journal:
-    _to_confirm: asyncio.Future[None] | None = None
-    _confirming: asyncio.Future[None] | None = None
-
     def __init__(self, owner: Owner, committer: Committer, id: str, epoch: int, seq: int, local: bool) -> None:
+        self._to_confirm: asyncio.Future[None] | None = None
+        self._confirming: asyncio.Future[None] | None = None
         self._owner: Owner | None = owner
         self._committer, self._id, self._epoch, self._local = committer, id, epoch, local
-        self.stored = self._last = seq
+        self.stored = self._sealed = self._last = seq
         """The last record that is durable."""
         self.status: Status = "running"
         self.due: float | None = None
         self._reason: str | None = None
         self._release = self._closed = self._has_news = self._marked = self._forgive = False
         self._pending: list[bytes] = []
-        self._uncounted = 0
-        """The bytes of those that the committer has not been told of."""
+        self._size = self._uncounted = 0
+        """The bytes of those, and how many of them the committer has not been told of."""
+        self._unchecked, self._checked_until = 0, seq + committer.tuning.checkpoint_records // 8
+        """Whether a checkpoint is due is asked only now and then."""
         self._acks: deque[tuple[int, Callable[[], object]]] = deque()
         self._read: list[tuple[int, int]] = []
         self._freed: list[tuple[int, str]] = []
@@ -56,6 +66,7 @@ class Journal:
             data = bytes(memoryview(data))  # the encoder leaves half as much again allocated
         self._pending.append(data)
         self._last += 1
+        self._size += size
         self._uncounted += size
         if urgent and not self._marked:
             self._marked, size, self._uncounted = True, self._uncounted, 0
@@ -137,20 +148,16 @@ class Journal:
     # For the committer.
 
     def seal(self, budget: int, now: float) -> tuple[Append, int]:
-        pending, seq, size, most = self._pending, self.stored, 0, self._committer.tuning.batch_records
-        batches: list[Batch] = []
+        pending, size, most = self._pending, self._size, self._committer.tuning.batch_records
         if self._uncounted:
             self._committer.count(self._uncounted)
             self._uncounted = 0
-        while pending and (size < budget or not batches):
-            chunk = pending[:most]
-            if (taken := sum(map(len, chunk))) > _BATCH_BYTES:
-                del chunk[bisect_right(list(accumulate(map(len, chunk))), _BATCH_BYTES) or 1 :]
-                taken = sum(map(len, chunk))
-            count = len(chunk)
-            del pending[:count]
-            batches.append(Batch(seq + 1, count, now, pack(chunk)))
-            seq, size = seq + count, size + taken
+        if size <= _BATCH_BYTES and 0 < len(pending) <= most:
+            batches, seq = [Batch(self.stored + 1, len(pending), now, pack(pending))], self._last
+            pending.clear()
+        else:
+            batches, seq, size = self._take_batches(budget, most, now)
+        self._size -= size
         if pending:
             append = Append(self._id, self._epoch, self.stored, batches, "running")
             self._committer.mark(self, 0)
@@ -160,15 +167,29 @@ class Journal:
             append.local, append.forgive = self._local, self._forgive
             self._marked = self._has_news = self._forgive = False
         if self._read:
-            append.read = [mail for folded, mail in self._read if folded <= seq]
-            del self._read[: len(append.read)]
+            append.read = _up_to(self._read, seq)
         if self._freed:
-            append.freed = [key for rejected, key in self._freed if rejected <= seq]
-            del self._freed[: len(append.freed)]
-        self._confirming, self._to_confirm = self._to_confirm, None
-        assert self._owner is not None
-        append.checkpoint = self._owner.checkpoint_for(seq, size)
+            append.freed = _up_to(self._freed, seq)
+        self._confirming, self._to_confirm, self._sealed = self._to_confirm, None, seq
+        self._unchecked += size
+        is_time = self._unchecked > _CHECK_BYTES or seq > self._checked_until or not batches
+        if (is_time or self.status != "running") and self.status not in FINAL and self._owner is not None:
+            append.checkpoint = self._owner.checkpoint_for(seq, self._unchecked)
+            self._unchecked, self._checked_until = 0, seq + self._committer.tuning.checkpoint_records // 8
         return append, size
+
+    def _take_batches(self, budget: int, most: int, now: float) -> tuple[list[Batch], int, int]:
+        """With the last record in them, and their size."""
+        pending, seq, size, batches = self._pending, self.stored, 0, list[Batch]()
+        while pending and (size < budget or not batches):
+            chunk = pending[:most]
+            if (taken := sum(map(len, chunk))) > _BATCH_BYTES:
+                del chunk[bisect_right(list(accumulate(map(len, chunk))), _BATCH_BYTES) or 1 :]
+                taken = sum(map(len, chunk))
+            del pending[: len(chunk)]
+            batches.append(Batch(seq + 1, len(chunk), now, pack(chunk)))
+            seq, size = seq + len(chunk), size + taken
+        return batches, seq, size
 
     def committed(self, append: Append, accepted: bool) -> None:
         if (owner := self._owner) is None:
@@ -176,22 +197,22 @@ class Journal:
         if not accepted or append.release:
             self.drop(accepted)
             return
-        stored = self.stored = append.next_seq
+        stored = self.stored = self._sealed
         acks = self._acks
         if self._confirming is not None:
             resolve(self._confirming)
         try:
             while acks and acks[0][0] <= stored and not self._closed:
                 acks.popleft()[1]()
-            owner.on_commit()
+            owner.check_rest()
         except Exception as error:
             owner.broke(error)
 
     def drop(self, accepted: bool) -> None:
         owner, self._owner = self._owner, None
         self._closed = self._marked = True
-        self._committer.forget(self, sum(map(len, self._pending)) - self._uncounted)
-        self._pending, self._uncounted = [], 0
+        self._committer.forget(self, self._size - self._uncounted)
+        self._pending, self._size, self._uncounted = [], 0, 0
         self._acks.clear()
         if owner is not None:
             owner.on_drop(accepted)

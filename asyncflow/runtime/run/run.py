@@ -37,7 +37,7 @@ from asyncflow.runtime.run.scheduler import Scheduler
 from asyncflow.runtime.run.timers import START, Timers
 from asyncflow.runtime.run.windows import ForkWindows
 from asyncflow.runtime.shared.services import Services
-from asyncflow.stores.protocol import FINAL, Checkpoint, Status
+from asyncflow.stores.protocol import Checkpoint, Status
 
 
 class Phase(enum.Enum):
@@ -80,20 +80,11 @@ class Holder(Protocol):
 
 
 class OwnedRun(abc.ABC):
-    phase = LOADING
-    has_left = False
-    """It is LEAVING or GONE, and takes no more records."""
     closed: r.Closed | None = None
     is_news = False
     """Its closing tells of something that was not known before."""
     is_rehearsal = False
     """Its recorded calls are only being gone over, to see whether this code fits them."""
-    completed_at = 0
-    """The last record that completed a value."""
-    pins = 0
-    """Attempts that hold or await a place under a task's `limit` or `rate`."""
-    _held_back = _checking = _may_be_stranded = False
-    _timers: Timers | None = None
 
     def __init__(
         self,
@@ -108,11 +99,20 @@ class OwnedRun(abc.ABC):
         local: bool = False,
     ) -> None:
         """`term` is the lease's from before the run was claimed."""
+        self.phase = LOADING
+        self.has_left = False
+        """It is LEAVING or GONE, and takes no more records."""
+        self.completed_at = 0
+        """The last record that completed a value."""
+        self.pins = 0
+        """Attempts that hold or await a place under a task's `limit` or `rate`."""
+        self._held_back = self._checking = self._may_be_stranded = False
+        self._timers: Timers | None = None
         self.services, self._holder, self.plan, self.task_list = services, holder, plan, task_list
         self.id, self.epoch, self.state = id, epoch, RunState()
         self.journal = Journal(self, services.committer, id, epoch, seq, local)
         self.scheduler = Scheduler(services.loop)
-        self._checkpoints = Checkpoints(services.tuning)
+        self._checkpoints_made: Checkpoints | None = None
         lease = services.lease
         self._term, self.trusted_until = term, lease.until if lease.term == term else 0.0
         """Until then nobody can have taken it for want of a lease."""
@@ -355,8 +355,6 @@ class OwnedRun(abc.ABC):
             self._checking = True
             self.services.loop_view.when_still(self, self._rest_if_idle, _TURNS_TO_REST)
 
-    on_commit = check_rest
-
     def is_settled(self) -> bool:
         """Whether all that its records call for has been begun."""
         return not (self.journal.is_awaited or self.phase is LOADING)
@@ -443,9 +441,12 @@ class OwnedRun(abc.ABC):
 
     # Checkpoints.
 
+    @property
+    def _checkpoints(self) -> Checkpoints:
+        self._checkpoints_made = self._checkpoints_made or Checkpoints(self.services.tuning)
+        return self._checkpoints_made
+
     def checkpoint_for(self, sealed: int, size: int) -> Checkpoint | None:
-        if self.journal.status in FINAL:
-            return None
         return self._checkpoints.take(self.state, sealed, size, self._checkpoint_aside_soon)
 
     def _checkpoint_aside_soon(self) -> None:

@@ -23,6 +23,10 @@ Work = Coroutine[Any, Any, None]
 class Member(Protocol):
     """What executes one node of the run: an attempt, a join, or the parent's side of a child run."""
 
+    @property
+    def task(self) -> asyncio.Task[None] | None:
+        """The one that `spawn` gave it."""
+
     def on_cancel(self) -> None:
         """Its node has been marked as cancelled."""
 
@@ -37,13 +41,12 @@ class Member(Protocol):
 
 
 class Scheduler:
-    __slots__ = ("_helpers", "_loop", "_on_drained", "_tasks", "members")
+    __slots__ = ("_helpers", "_loop", "_on_drained", "members")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self.members: dict[str, Member] = {}
         """By the path of each one's node."""
-        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._helpers: dict[asyncio.Task[None], None] = {}
         """Tasks that are no member's own, and those that have been cancelled."""
         self._on_drained: Callable[[], object] | None = None
@@ -55,12 +58,10 @@ class Scheduler:
     def spawn(self, path: str, member: Member, work: Work, context: Context | None = None) -> asyncio.Task[None]:
         """Add a member and start its task, whose last act is to `retire` it."""
         self.members[path] = member
-        task = self._tasks[path] = lazy_task(self._loop, work, context)
-        return task
+        return lazy_task(self._loop, work, context)
 
     def retire(self, path: str) -> None:
         del self.members[path]
-        self._tasks.pop(path, None)
 
     def spawn_helper(self, work: Work, context: Context | None = None) -> asyncio.Task[None]:
         self._hold(task := lazy_task(self._loop, work, context))
@@ -78,14 +79,16 @@ class Scheduler:
 
     @property
     def unfinished(self) -> int:
-        return len(self._tasks) + len(self._helpers)
+        return len(self._helpers) + sum([member.task is not None for member in self.members.values()])
 
     def cancel(self) -> int:
         """Gives the number of tasks that it has cancelled."""
+        if not (self.members or self._helpers):
+            return 0
         members, self.members = self.members, {}
-        for task in self._tasks.values():
-            self._hold(task)
-        self._tasks.clear()
+        for member in members.values():
+            if member.task is not None:
+                self._hold(member.task)
         for task in self._helpers:
             task.cancel()
         for member in members.values():

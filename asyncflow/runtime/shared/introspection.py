@@ -57,13 +57,19 @@ def handled_by(task: asyncio.Task[Any] | None) -> list[BaseException]:
     return [each for each in held if issubclass(type(each), BaseException) and each.__traceback__ is not None]
 
 
-def is_locked_out(task: asyncio.Task[Any]) -> bool:
-    """Whether it waits for a lock, a semaphore, a condition or a queue, of asyncio's or anyio's."""
+def is_locked_out(task: asyncio.Task[Any], has_timer: bool) -> bool:
+    """Whether it waits for a lock, a semaphore, a condition or a queue, of asyncio's or anyio's.
+
+    If no timer can end its wait, so it does when it is acquiring anything else or entering any `async with`.
+    """
     for _, frame in _steps(task):
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
         if module.startswith(("asyncio.", "anyio.")) and function.startswith(_LOCKS):
             return True
-    return any(isinstance(each, asyncio.Task) and is_locked_out(each) for each in _joined_by(task, {}) or ())
+        if not has_timer and frame.f_code.co_name.lstrip("_").startswith(("aenter", "acquire")):
+            return True
+    joined = _joined_by(task, {}) or getattr(awaited_by(task), "_children", ())
+    return any(isinstance(each, asyncio.Task) and is_locked_out(each, has_timer) for each in joined)
 
 
 def _completing(queue: object, callers: Iterable[asyncio.Task[Any] | None]) -> Iterable[asyncio.Future[Any]] | None:

@@ -15,11 +15,10 @@ from asyncflow.waiting import Slots
 
 
 class Services:
-    draining = False
-    """The worker is closing, so nothing more is begun."""
-    _supervisor: asyncio.Task[None] | None = None
-
     def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings, limits: bool = True) -> None:
+        self.draining = False
+        """The worker is closing, so nothing more is begun."""
+        self._supervisor: asyncio.Task[None] | None = None
         self.connection, self.catalogue, self.settings = connection, catalogue, settings
         self.loop, self.clock, self.codec = connection.loop, connection.clock, connection.codec
         self.store, self.committer = connection.store, connection.committer

@@ -25,21 +25,21 @@ def reason(row: Row) -> str:
 
 
 class Quarantine:
-    _on_trial: Resident | None = None
+    on_trial: Resident | None = None
     _since = 0.0
     _seq = 0
 
     def _is_in_session(self) -> bool:
-        run = self._on_trial
+        run = self.on_trial
         return run is not None and run.journal.stored <= self._seq
 
     def bars_claims(self) -> bool:
-        return self._on_trial is not None and self._is_in_session() and time.monotonic() - self._since < _ALONE_SECONDS
+        return self.on_trial is not None and self._is_in_session() and time.monotonic() - self._since < _ALONE_SECONDS
 
     def acquit(self, run: object) -> None:
         """The run has come to rest or has left."""
-        if run is self._on_trial:
-            self._on_trial = None
+        if run is self.on_trial:
+            self.on_trial = None
 
     def admit(self, run: Resident, row: Row, batches: list[Batch], mail: list[Mail], now: float | None) -> None:
         """Load a run that has just been claimed, or send it back."""
@@ -50,5 +50,5 @@ class Quarantine:
             run.hand_back(0.0 if self.bars_claims() else run.services.clock.time() + _PUT_OFF_SECONDS)
         else:
             if GUILTY > row.crashes >= SUSPECT:
-                self._on_trial, self._since, self._seq = run, time.monotonic(), row.seq
+                self.on_trial, self._since, self._seq = run, time.monotonic(), row.seq
             run.load(row, batches, now, alone=row.crashes >= SUSPECT)

@@ -126,7 +126,8 @@ class RunTable:
         self._waiting.pop(run.id, None)
         self._pinned.pop(run.id, None)
         self._unsettled.pop(run, None)
-        self.quarantine.acquit(run)
+        if run is self.quarantine.on_trial:
+            self.quarantine.acquit(run)
         if unwinding:
             self._unwinding.add(run.scheduler)
             run.scheduler.when_drained(functools.partial(self._unwinding.discard, run.scheduler))
@@ -141,7 +142,7 @@ class RunTable:
         for run in self.runs.values():
             run.journal.catch_up()
         self.check_unsettled()
-        if self._services.slots.is_contended:
+        if not self._services.slots.free:
             self._free_slots()
         now = time.monotonic()
         for id in _since(self._waiting, now - self._services.settings.park_after, len(self._waiting)):
@@ -166,9 +167,10 @@ class RunTable:
         for attempt in () if is_stalled else attempts:
             attempt.seat.return_spare_if_unused()
         # Whoever held a lock across a wait has returned its slot, and those who wait for that lock may have them all.
-        if is_stuck and any(attempt.is_queued_midway() for attempt in attempts):
+        if is_stuck and any(attempt.is_waiting_midway() for attempt in attempts):
+            timed = self._services.loop_view.with_timers()
             for attempt in attempts:
-                attempt.yield_slot_if_locked_out()
+                attempt.yield_slot_if_locked_out(timed is None or attempt in timed)
         self._served, self._commits = slots.served, committer.commits
 
     def park_those_at_rest(self) -> None:

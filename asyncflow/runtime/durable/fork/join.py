@@ -32,13 +32,14 @@ class Consumer(Protocol):
 
 
 class Join:
-    _stepping = _stalled = _settled = False
-    _durable_growth = _running = _ended = 0
+    task = None
 
     def __init__(
         self, caller: Scope, node: Node, signature: Signature, given: Given | None, consumer: Consumer | None
     ) -> None:
         """With nothing `given`, it only sees a cancelled join's branches to their end."""
+        self._stepping = self._stalled = self._settled = False
+        self._durable_growth = self._running = self._ended = 0
         assert node.barrier is not None
         self._run, self._calls, self._node, self._barrier = caller.run, caller.open_calls(), node, node.barrier
         self._signature, self._consumer, self._limit = signature, consumer, given.limit if given else None

@@ -74,6 +74,7 @@ class Source(Scope):
         """With nothing `given`, it only sees the calls of an earlier reading to their end."""
         self.run, self.operations, self.depth = caller.run, caller.operations, caller.depth + 1
         self.node, self.parent, self.signature, self.lender = node, caller, signature, caller.lender
+        self.task = self.calls = self.pending = None
         assert node.barrier is not None
         self._join, self._barrier, self._given = join, node.barrier, given
         self.items: list[bytes] = []
@@ -179,6 +180,11 @@ class Source(Scope):
                 elif left is not None:
                     left -= pulled
             if self.run.is_rehearsal:
+                calls = self.open_calls()
+                while (
+                    isinstance(source, AsyncIterator) and calls.is_replaying() and await anext(source, END) is not END
+                ):
+                    pass
                 self._is_parked = True
                 await asyncio.Event().wait()
             await self._read_new(source, left, given.identity is not None)
