@@ -147,7 +147,7 @@ def as_completed(state: RunState, name: str, occurrence: Occurrence) -> Occurren
 
 
 def give_back(state: RunState, name: str, occurrence: Occurrence) -> None:
-    insort(state.unconsumed.setdefault(name, []), occurrence, key=_seq)
+    insort(state.unconsumed.setdefault(name, []), occurrence, key=attrgetter("seq", "part"))
     state.agenda.matchable[name] = None
 
 

@@ -56,7 +56,7 @@ class Plan:
         for name, needs in graph.items():
             for slot, need in enumerate(needs):
                 self._consumers.setdefault(need, []).append((self._by_name[name], slot))
-        self._output = machine.type_arguments[1]
+        self.output = machine.type_arguments[1]
         self._check_result([name for name in graph if name not in self._consumers])
 
     def _event_types(self, graph: validation.Graph) -> dict[str, Any]:
@@ -83,11 +83,11 @@ class Plan:
             raise DefinitionError(f"{what}: {error}") from None
 
     def _check_result(self, sinks: list[str]) -> None:
-        self._check_storable(self._output, f"the result of machine {self.name!r}")
+        self._check_storable(self.output, f"the result of machine {self.name!r}")
         names = [self.machine.result.name] if self.machine.result else sinks
-        if len(names) == 1 and not self.codec.fits(given := self.types.get(names[0], Any), self._output):
+        if len(names) == 1 and not self.codec.fits(given := self.types.get(names[0], Any), self.output):
             raise DefinitionError(
-                f"machine {self.name!r} has the result type {validation.spelled(self._output)}, "
+                f"machine {self.name!r} has the result type {validation.spelled(self.output)}, "
                 f"but {names[0]!r} gives {validation.spelled(given)}"
             )
 
@@ -196,7 +196,7 @@ class Plan:
     def result(self, closed: Closed | Returned) -> Any:
         values: dict[str, Any] = {}
         for name, output in closed.outputs.items():
-            value = None if output.value is None else self.read(name, output, self._output if closed.single else Any)
+            value = None if output.value is None else self.read(name, output, self.output if closed.single else Any)
             if closed.single:
                 return value
             values[name] = value

@@ -77,6 +77,10 @@ class Admission:
         if task.limit is None:
             self.leave_gate()
 
+    @property
+    def lacks_slots(self) -> bool:
+        return not (self._has_slot or self._awaiting or self._is_over)
+
     async def take_slots(self) -> None:
         """To go on after a call."""
         await self._take_slots(self)
@@ -96,7 +100,7 @@ class Admission:
             raise
         finally:
             self.waits_for_slot = False
-        if self._has_slot or self._awaiting or self._is_over:  # a helper task got there first
+        if not self.lacks_slots:  # a helper task got there first
             services.slots.release()
             if slot is not None:
                 slot.release()

@@ -77,7 +77,8 @@ def failure(state: RunState, node: Node, plan: Plan, signature: Signature, endin
 
     aftermath = aftermath_of(failures.related(error))
     # A cancel that has not reached it yet costs it no attempts, as a repair of its caller may go on with it.
-    is_final |= aftermath.passed_on or bool(node.interrupted) or failures.listed(error, task.raises) is not None
+    is_final |= aftermath.passed_on or bool(node.interrupted)
+    is_final |= any(isinstance(each, task.raises) for each in failures.leaves(error))
     pause = None if is_final or signature.retry is None else signature.retry.pause(error, node.failures + 1)
     if pause is not None:
         # A policy replays the failures of calls, and so the handling of them. Only its own error may not come again.

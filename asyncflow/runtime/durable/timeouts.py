@@ -102,4 +102,5 @@ class Timeout:
             await self._timeout.__aexit__(kind, error, trace)
         except TimeoutError as expired:
             failures.mark(expired, failures.FailedCall(node.path, node.parent, calls.keys.count, own=True))
+            await calls.regain_slots()
             raise

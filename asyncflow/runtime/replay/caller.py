@@ -18,6 +18,10 @@ class Seat(Protocol):
 
     async def take_slots(self) -> None: ...
 
+    @property
+    def lacks_slots(self) -> bool:
+        """It awaits no call, and yet holds none."""
+
 
 class Caller(Protocol):
     run: OwnedRun

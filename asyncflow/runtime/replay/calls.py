@@ -263,9 +263,8 @@ class Calls:
         try:
             outcome = await waiter.future
             paused = False
-            if not seat.resume(not self.caller.node.cancelled) and not await self.order.queue_for_slots():
-                seat.pause(False)
-                seat.resume(False)
+            if not seat.resume(not self.caller.node.cancelled):
+                await self._queue_for_slots()
             return outcome
         except asyncio.CancelledError:
             self.order.forget(waiter)
@@ -277,6 +276,16 @@ class Calls:
                 if paused:
                     seat.resume(False)
             raise
+
+    async def _queue_for_slots(self) -> None:
+        if not await self.order.queue_for_slots():
+            self.caller.seat.pause(False)
+            self.caller.seat.resume(False)
+
+    async def regain_slots(self) -> None:
+        """After an await was cancelled, which cannot wait for them."""
+        if self.caller.seat.lacks_slots and not (self.caller.node.cancelled or self.closed or self.run.has_left):
+            await self._queue_for_slots()
 
     def ended(self, node: Node, record: r.Record | None) -> None:
         """A call has made its last record."""
@@ -428,7 +437,12 @@ class Calls:
             or any([each.is_left() for each in self._loops.values()])
         ):
             return False
-        return is_blocked(task, self._awaited([each for each in self.order.waiting.values() if each.path[-1] != CALL]))
+        return self.are_blocked([task])
+
+    def are_blocked(self, tasks: list[asyncio.Task[Any]]) -> bool:
+        """Whether they all wait for its calls alone."""
+        awaited = self._awaited([each for each in self.order.waiting.values() if each.path[-1] != CALL])
+        return all(is_blocked(task, awaited) for task in tasks)
 
     def stranded(self) -> list[str]:
         """Abandoned calls that it awaits. If it is at rest with no timer, nothing is going to cancel them again.

@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Iterator
+from itertools import islice
 
 import attrs
 
@@ -95,6 +96,12 @@ def listed(error: BaseException, raises: tuple[type[Exception], ...]) -> BaseExc
     return members[0] if all([isinstance(each, raises) for each in members]) else None
 
 
+def _message(error: BaseException) -> str:
+    """A group's own says only how many exceptions it has."""
+    members = islice(leaves(error), 3) if isinstance(error, BaseExceptionGroup) else ()
+    return "; ".join([error_text(error), *[f"{type(each).__name__}: {error_text(each)}" for each in members]])
+
+
 def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("asyncflow.runtime."):
@@ -113,9 +120,7 @@ def capture(error: BaseException, state: str, raises: tuple[type[Exception], ...
         failure = Failure(known.type, known.message, known.traceback, known.state)
     else:
         named = error if kept is None else kept
-        failure = Failure(
-            storable(type(named).__name__), storable(error_text(named)), storable(_traceback(error)), state
-        )
+        failure = Failure(storable(type(named).__name__), storable(_message(named)), storable(_traceback(error)), state)
     if kept is not None and not isinstance(kept, TaskFailed):
         try:
             failure.data, failure.qualname = codec.encode_error(kept, raises), _qualname(type(kept))

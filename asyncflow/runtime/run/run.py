@@ -401,6 +401,9 @@ class OwnedRun(abc.ABC):
             self.hand_back()
 
     def _close(self, closed: r.Closed) -> None:
+        for name, output in closed.outputs.items() if closed.single else ():
+            self.complete(name, output, self.plan.output)
+            closed.outputs[name] = self.state.first[name]
         self.closed, self.is_news = closed, closed.failure is None or not self.state.closed_as_failed
         self.record(closed)
         reason = None if closed.failure is None else storable(str(closed.failure.as_error()), 2000)

@@ -1,21 +1,24 @@
-"""What the event loop holds for a state: callbacks that are ready to run, and timers that are set.
+"""What the event loop holds for a state: callbacks that are ready to run, timers that are set, and helper tasks.
 
 Each of those runs in a context, and the context names the state that it came from. So this tells whether a state is
 still reacting, or has a timer that a rerun would lose, whichever library, generator or helper task is in between.
-asyncio has no public way to list either. On a loop that is not recognised, every state counts as having both.
+asyncio has no public way to list the first two. On a loop that is not recognised, every state counts as having both.
 """
 
 import asyncio
 import gc
+import os
 from collections import deque
 from collections.abc import Callable, Collection
 from contextvars import Context
 from typing import Any
 
+from asyncflow import logs
 from asyncflow.logs import RUNNING
 
 _BLIND_TURNS = 32
 """How long a state gets to react, where the loop cannot be looked into."""
+_PACKAGE = os.path.dirname(logs.__file__) + os.sep
 
 
 def _finder(loop: asyncio.AbstractEventLoop, name: str, probe: asyncio.Handle) -> Callable[[], Collection[Any]] | None:
@@ -29,11 +32,15 @@ def _finder(loop: asyncio.AbstractEventLoop, name: str, probe: asyncio.Handle) -
         probe.cancel()
 
 
+def _executing(*holders: object) -> set[Any]:
+    """The scopes that are executing, of those that the contexts of these handles or tasks name."""
+    scopes = {each.get(RUNNING) for each in gc.get_referents(*holders) if type(each) is Context}
+    return {scope for scope in scopes if not getattr(scope, "has_ended", True)}
+
+
 def _scopes(handles: Collection[Any]) -> set[Any]:
-    """Those that are executing, and their runs."""
-    live = [handle for handle in [*handles] if not handle.cancelled()]
-    scopes: set[Any] = {each.get(RUNNING) for each in gc.get_referents(*live) if type(each) is Context}
-    scopes = {scope for scope in scopes if not getattr(scope, "has_ended", True)}
+    """With their runs."""
+    scopes = _executing(*[handle for handle in [*handles] if not handle.cancelled()])
     return scopes | {scope.run for scope in scopes}
 
 
@@ -44,6 +51,7 @@ class LoopView:
         self._ready = _finder(loop, "_ready", loop.call_soon(int))
         self._timers = _finder(loop, "_scheduled", loop.call_later(3600, int))
         self._waiting: list[tuple[object, Callable[[], None], int]] = []
+        self._tasks_seen = 0
 
     def when_still(self, owner: object, callback: Callable[[], None], most_turns: int) -> None:
         """Call back once the loop has nothing ready for a scope or a run, or after that many turns."""
@@ -60,8 +68,20 @@ class LoopView:
             else:
                 callback()
 
-    def count_timers(self) -> int:
-        return len(self._timers()) if self._timers else 0
+    def size(self) -> int:
+        """About how many timers and tasks there are to look over."""
+        return self._tasks_seen + (len(self._timers()) if self._timers else 0)
+
+    def helpers(self) -> dict[Any, list[asyncio.Task[Any]]]:
+        """The unfinished tasks that each scope's code has started, itself or through a library."""
+        tasks = asyncio.all_tasks(self._loop)
+        found: dict[Any, list[asyncio.Task[Any]]] = {}
+        self._tasks_seen = len(tasks)
+        for task in tasks:
+            if (code := getattr(task.get_coro(), "cr_code", None)) is None or not code.co_filename.startswith(_PACKAGE):
+                for scope in _executing(task):
+                    found.setdefault(scope, []).append(task)
+        return found
 
     def with_timers(self) -> set[object] | None:
         """The scopes and runs that have a timer set, or due and yet to fire. None if there is no telling."""

@@ -15,8 +15,8 @@ from asyncflow.runtime.worker.quarantine import Quarantine
 from asyncflow.runtime.worker.queues import Queue
 from asyncflow.runtime.worker.resident import Resident
 
-_FEW_TIMERS = 64
-"""With more than this on the loop, runs park together at the next tick, so that the timers are looked over once."""
+_FEW = 64
+"""With more timers and tasks than this, runs park together at the next tick, so that those are looked over once."""
 _PINNED_SECONDS = 2.0
 _PINNED_AT_ONCE = 200
 
@@ -34,6 +34,7 @@ def _since(times: dict[str, float], moment: float, most: int) -> list[str]:
 
 class RunTable:
     _served = _commits = 0
+    _looked_at = 0.0
 
     def __init__(self, services: Services, queues: Mapping[str, Queue], listener: Listener) -> None:
         self._services, self._queues, self._listener = services, queues, listener
@@ -97,23 +98,41 @@ class RunTable:
         self._listener.on_room()
 
     def _park_soon(self, run: Resident) -> None:
+        if run.phase is not WAITING:
+            return
         self._waiting.pop(run.id, None)
         self._pinned.pop(run.id, None)
         self._pinned[run.id] = time.monotonic()
         if not run.pins or self._services.draining:
             self._to_park[run] = None
-            if self._services.loop_view.count_timers() <= _FEW_TIMERS:
+            if max(self._services.loop_view.size(), len(self.runs)) <= _FEW:
                 self.park()
 
     def park(self) -> None:
-        """Those that are due to, unless that would lose a timer of the loop's."""
+        """Those that are due to, unless that would lose a timer of the loop's or a helper task's work."""
         runs, self._to_park = self._to_park, {}
-        timed = self._services.loop_view.with_timers() if runs else None
+        stirring = self._may_stir() if runs else None
         for run in [run for run in runs if run.phase is WAITING]:
             if not run.is_at_rest():
                 run.wake(urgent=True)
-            elif not run.scheduler.members or (timed is not None and run not in timed):
+            elif not run.scheduler.members or (stirring is not None and run not in stirring):
                 run.park_unless_ending()
+
+    def _may_stir(self) -> set[object] | None:
+        """The runs whose code can go on without a record. None if there is no telling."""
+        view = self._services.loop_view
+        helped = [(scope.run, scope.calls, tasks) for scope, tasks in view.helpers().items()]
+        busy = {run for run, calls, tasks in helped if calls is None or not calls.are_blocked(tasks)}
+        return None if (timed := view.with_timers()) is None else timed | busy
+
+    def _watch_those_that_may_stir(self, now: float) -> None:
+        """Of the runs that have lately come to wait. Nothing tells of it when they go on."""
+        lately = takewhile(lambda id: self._waiting[id] >= self._looked_at, reversed(self._waiting))
+        runs, self._looked_at = [self.runs[id] for id in lately], now
+        stirring = self._may_stir() if runs else None
+        for run in runs:
+            if stirring is None or run in stirring or not run.is_at_rest():
+                self._park_soon(run)
 
     def on_wake(self, run: OwnedRun) -> None:
         self._waiting.pop(run.id, None)
@@ -149,6 +168,8 @@ class RunTable:
             self._park_soon(self.runs[id])
         for id in _since(self._pinned, now - _PINNED_SECONDS, _PINNED_AT_ONCE):
             self._park_soon(self.runs[id])
+        if now > self._looked_at + _PINNED_SECONDS:
+            self._watch_those_that_may_stir(now)
         self.park()
 
     def check_unsettled(self) -> None:

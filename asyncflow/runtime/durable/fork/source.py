@@ -53,6 +53,8 @@ class Taker(Protocol):
 class _Standing:
     """A source executes without a slot."""
 
+    lacks_slots = False
+
     def pause(self, lend: bool) -> None:
         pass
 
