@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import ContextVar
 from datetime import datetime
@@ -14,7 +14,6 @@ from asyncflow.logs import RUNNING
 
 if TYPE_CHECKING:
     from asyncflow.machine.event import Event
-    from asyncflow.machine.fork import Fork
     from asyncflow.machine.machine import Machine
     from asyncflow.machine.task import Task
 
@@ -56,6 +55,18 @@ class Current(Protocol):
     def history(self) -> History: ...
 
 
+class ForkRequest(Protocol):
+    """The arguments of `fork`, checked."""
+
+    task: Task[..., Any]
+    items: Iterable[Any] | AsyncIterable[Any]
+    shared: tuple[Any, ...]
+    limit: int | None
+    quorum: int | None
+    return_exceptions: bool
+    identity: Callable[[Any], object] | None
+
+
 class ForkResults(Protocol):
     def gather(self) -> Call: ...
     def stream(self) -> AsyncIterator[Any]: ...
@@ -63,7 +74,7 @@ class ForkResults(Protocol):
 
 class Context(Current, Protocol):
     def call(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call: ...
-    def fork(self, fork: Fork[Any], key: str | None) -> ForkResults: ...
+    def fork(self, fork: ForkRequest, key: str | None) -> ForkResults: ...
     def sleep(self, until: Duration | datetime, key: str | None) -> Call: ...
     def now(self) -> Call: ...
     def keyed(self, name: str) -> AbstractContextManager[None]: ...

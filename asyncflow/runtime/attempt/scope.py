@@ -16,9 +16,8 @@ from asyncflow.core.names import ADDED, root_of, show
 from asyncflow.core.names import BRANCH as BRANCH_MARK
 from asyncflow.core.state import BRANCH, JOIN, Node
 from asyncflow.errors import UsageError
-from asyncflow.machine.context import Call, ForkResults, History
+from asyncflow.machine.context import Call, ForkRequest, ForkResults, History
 from asyncflow.machine.event import Event
-from asyncflow.machine.fork import Fork
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.signature import Signature
 from asyncflow.machine.task import Task
@@ -37,7 +36,7 @@ class Operations(Protocol):
     def call(
         self, scope: Scope, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None
     ) -> Call: ...
-    def fork(self, scope: Scope, fork: Fork[Any], key: str | None) -> ForkResults: ...
+    def fork(self, scope: Scope, fork: ForkRequest, key: str | None) -> ForkResults: ...
     def sleep(self, scope: Scope, until: When, key: str | None) -> Call: ...
     def now(self, scope: Scope) -> Call: ...
     def wait(
@@ -182,7 +181,7 @@ class Scope(abc.ABC):
     def call(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call:
         return self.operations.call(self, task, args, kwargs, key)
 
-    def fork(self, fork: Fork[Any], key: str | None) -> ForkResults:
+    def fork(self, fork: ForkRequest, key: str | None) -> ForkResults:
         return self.operations.fork(self, fork, key)
 
     def sleep(self, until: When, key: str | None) -> Call:

@@ -18,8 +18,7 @@ from asyncflow.core.names import FORK, branch_place, show
 from asyncflow.core.state import DONE, FAILED, JOIN, OPEN, STOPPED, Node
 from asyncflow.errors import EncodingError, UsageError
 from asyncflow.logs import about, log
-from asyncflow.machine.context import Call
-from asyncflow.machine.fork import Fork
+from asyncflow.machine.context import Call, ForkRequest
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.durable.fork import items
@@ -45,7 +44,7 @@ class ForkCall:
     """For each branch, the place of its item in today's list, if that is in another order than the recorded one."""
     node: Node
 
-    def __init__(self, scope: Scope, fork: Fork[Any], key: str | None) -> None:
+    def __init__(self, scope: Scope, fork: ForkRequest, key: str | None) -> None:
         self._scope, self.run, self._identity, self._limit = scope, scope.run, fork.identity, fork.limit
         calls, signature = self.calls, self.signature = scope.open_calls(), scope.run.plan.signature(fork.task)
         signature.check(1 + len(fork.shared))
