@@ -40,13 +40,6 @@ class Outdated(StoreError):
     """The database has a later format than this release knows, so trying again is of no use."""
 
 
-def unmigrated(place: str, version: int, current: int) -> str:
-    return (
-        f"{place} has format {version}, and reading it would first migrate it to {current}; check a copy that this "
-        f"release has opened, or upgrade asyncflow before you change the code"
-    )
-
-
 class Value(msgspec.Struct, gc=False):
     pass
 
@@ -202,7 +195,7 @@ class Store(Protocol):
         """With a lease, join as a worker. The store may call `hint`, on the loop, when others have made work due."""
 
     async def open_to_read(self) -> None:
-        """Open it without creating or migrating anything."""
+        """Open it without creating or migrating anything. Its reads then work on any earlier format too."""
 
     async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
         """Be offered these machines' refused runs until closing. With `leftovers`, claim no others."""

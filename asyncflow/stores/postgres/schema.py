@@ -9,7 +9,7 @@ import asyncpg
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.postgres.address import Address
-from asyncflow.stores.protocol import Outdated, unmigrated
+from asyncflow.stores.protocol import Outdated
 
 MIGRATIONS = ["format_1", "format_2", "format_3"]
 """Step n takes a schema from format n to format n + 1. A released step never changes.
@@ -59,19 +59,17 @@ async def _refuse_if_in_use(db: asyncpg.Connection[Any], address: Address, versi
         )
 
 
-async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool, migrate: bool = True) -> None:
-    """If this raises, the connection must be dropped, which rolls back what was begun."""
+async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool, migrate: bool = True) -> int:
+    """Gives its format. If this raises, the connection must be dropped, which rolls back what was begun."""
     if (server := db.get_server_version().major) < _OLDEST_SERVER:
         raise StoreError(f"asyncflow needs PostgreSQL {_OLDEST_SERVER} or later, and {address.place} has {server}")
     if (encoding := db.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"the database at {address.place} has the encoding {encoding}; asyncflow needs UTF8")
     version = await _format(db, address)
-    if version == FORMAT:
-        return
+    if version and (version == FORMAT or not migrate):
+        return version
     if not (version or create):
         raise StoreError(f"there is no asyncflow store in schema {address.schema!r} at {address.place}")
-    if not migrate:
-        raise StoreError(unmigrated(f"schema {address.schema!r} at {address.place}", version or 0, FORMAT))
     # The timeout ends the turn of a worker that freezes here.
     await db.execute("begin; set local idle_in_transaction_session_timeout = '10s'")
     await db.fetch(_LOCK, address.schema)
@@ -87,3 +85,4 @@ async def prepare(db: asyncpg.Connection[Any], address: Address, create: bool, m
             await db.execute(_script(name))
         await db.execute(f"update format set version = {FORMAT}; select durably()")
     await db.execute("commit")
+    return FORMAT

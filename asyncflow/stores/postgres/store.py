@@ -58,6 +58,7 @@ class PostgresStore:
     _writer: Pool
     _readers: Pool
     _hints: Hints
+    _speaks: tuple[int, ...]
     _machines: Collection[str] = ()
     _leftovers = _enrolled = False
 
@@ -80,8 +81,10 @@ class PostgresStore:
         self._hints = Hints(self._address, self._worker, hint)
         self._open, self._machines, self._leftovers = True, (), False
         try:
-            await self._prepare(create, migrate)
-            await self._hints.start()
+            # Before format 3 the reads were the same, but were not told the caller's format.
+            self._speaks = (FORMAT,) if await self._prepare(create, migrate) >= 3 else ()
+            if migrate:
+                await self._hints.start()
             if lease is not None:
                 self._lease = Lease(self._address, self._worker, lease)
                 await self._lease.begin()
@@ -89,7 +92,7 @@ class PostgresStore:
             await self.close()
             raise
 
-    async def _prepare(self, create: bool, migrate: bool) -> None:
+    async def _prepare(self, create: bool, migrate: bool) -> int:
         try:
             async with self._writer.borrow() as session, asyncio.timeout(_MIGRATING_SECONDS):
                 return await schema.prepare(session.connection, self._address, create, migrate)
@@ -197,7 +200,7 @@ class PostgresStore:
 
     async def _ask(self, function: str, *args: object) -> list[Any]:
         try:
-            return await self._readers.call(function, FORMAT, *args, repeatable=True)
+            return await self._readers.call(function, *self._speaks, *args, repeatable=True)
         except StoreError as error:
             if str(error).endswith("; upgrade asyncflow"):
                 raise Outdated(*error.args) from None

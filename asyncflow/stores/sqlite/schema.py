@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from asyncflow.errors import StoreError
-from asyncflow.stores.protocol import Outdated, Row, unmigrated
+from asyncflow.stores.protocol import Outdated, Row
 from asyncflow.stores.sqlite.connection import Connection, check_library, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
@@ -122,13 +122,21 @@ def check_format(db: sqlite3.Connection, path: Path) -> None:
         raise Outdated(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade asyncflow")
 
 
-def prepare(db: sqlite3.Connection, path: Path, create: bool, migrate: bool, count_workers: Callable[[], int]) -> None:
-    """Check whose file it is before writing a byte, then bring it to the current format."""
-    version = _format(db, path)
-    if not (version or create):
+def _existing_format(db: sqlite3.Connection, path: Path) -> int:
+    if not (version := _format(db, path)):
         raise StoreError(f"there is no asyncflow store in {path}")
-    if version < FORMAT and not migrate:
-        raise StoreError(unmigrated(str(path), version, FORMAT))
+    return version
+
+
+def prepare_to_read(db: sqlite3.Connection, path: Path) -> None:
+    """Let this connection read the file in whichever format it has."""
+    if _existing_format(db, path) < 2:
+        db.execute("create temp view all_runs as select * from runs")
+
+
+def prepare(db: sqlite3.Connection, path: Path, create: bool, count_workers: Callable[[], int]) -> None:
+    """Check whose file it is before writing a byte, then bring it to the current format."""
+    version = _format(db, path) if create else _existing_format(db, path)
     # SQLite takes a file of one byte for an empty database.
     if not version and path.stat().st_size == 1:
         raise StoreError(f"{path} is not an asyncflow database")

@@ -32,25 +32,25 @@ class SqliteStore:
         self._open = False
 
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
-        await self._open_as(lease, self._create, True)
+        await self._open_with(self._create, lambda: self._writer.run(self._prepare, lease))
 
     async def open_to_read(self) -> None:
-        await self._open_as(None, False, False)
+        await self._open_with(False, lambda: self._reader.run(schema.prepare_to_read, self._path))
 
-    async def _open_as(self, lease: float | None, create: bool, migrate: bool) -> None:
+    async def _open_with(self, create: bool, prepare: Callable[[], Awaitable[None]]) -> None:
         if not (create or self._path.exists()):
             raise StoreError(f"there is no database at {self._path}")
         self._open, self._machines, self._leftovers = True, (), False
         self._writer = ConnectionThread(self._path, "asyncflow-sqlite-writer")
         self._reader = ConnectionThread(self._path, "asyncflow-sqlite-reader")
         try:
-            await self._writer.run(self._prepare, lease, create, migrate)
+            await prepare()
         except BaseException:
             await self.close()
             raise
 
-    def _prepare(self, db: Connection, lease: float | None, create: bool, migrate: bool) -> None:
-        schema.prepare(db, self._path, create, migrate, self._count_workers)
+    def _prepare(self, db: Connection, lease: float | None) -> None:
+        schema.prepare(db, self._path, self._create, self._count_workers)
         if lease is not None:
             self._presence = Presence(self._path, lease)
 
