@@ -1,30 +1,28 @@
 """`Runtime.check()`: rehearsing every unfinished run, over a store that takes no writes."""
 
 import asyncio
-import sys
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any, cast
+import math
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import cast
 
 import attrs
 
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection
 from asyncflow.clock import Clock
-from asyncflow.core import records as r
-from asyncflow.logs import about, log
+from asyncflow.logs import log
 from asyncflow.runtime.rehearsal.run import Rehearsal
-from asyncflow.runtime.shared.services import Services
+from asyncflow.runtime.rehearsal.stand_ins import Unlimited, Unwritten
 from asyncflow.runtime.shared.settings import Settings
-from asyncflow.runtime.worker import quarantine
 from asyncflow.runtime.worker.queues import Queue, queues_of
-from asyncflow.stores.protocol import MAIL_LIMIT, Operation, Row, Status, Store
+from asyncflow.stores.protocol import ENDED, MAIL_LIMIT, Row, Store
 from asyncflow.tuning import Tuning
 
-_UNFINISHED: tuple[Status, ...] = ("blocked", "running", "waiting")
-_AT_ONCE = 100
+_AT_ONCE = 200
+_PAGE = 2000
 _PATIENCE = 10.0
-"""Seconds for which a body may be busy with other things before it has made its recorded calls."""
-_READS = ("get", "scan", "read", "inbox", "checkpoint", "watched_by", "version", "close")
+"""Seconds for which a run's code may be busy with other things, and make none of its recorded calls."""
+_MOST_NAMED = 5
 
 
 @attrs.frozen
@@ -35,65 +33,91 @@ class Misfit:
     reason: str
 
 
-class _Unwritten:
-    """Has the store's reads and nothing else of it. It says yes to every commit."""
-
-    overlaps = False
-
-    def __init__(self, store: Store) -> None:
-        vars(self).update({name: getattr(store, name) for name in _READS})
-
-    def renew(self) -> None:
-        pass
-
-    async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
-        return [True] * len(operations)
-
-
 async def check(
     store: Store, catalogue: Catalogue, clock: Clock, tuning: Tuning, settings: Settings
 ) -> AsyncGenerator[Misfit, None]:
+    """All is closed before the first is given, so a caller that stops early leaves nothing behind."""
     await store.open_to_read()
-    connection = Connection(cast(Store, _Unwritten(store)), catalogue.codec, clock, None, tuning)
+    connection = Connection(cast(Store, Unwritten(store)), catalogue.codec, clock, None, tuning)
     try:
-        settings = attrs.evolve(settings, concurrency=sys.maxsize)
-        services = Services(connection, catalogue, settings, limits=False)
-        named: set[str] = set()
+        survey = _Survey(store, Unlimited(connection, catalogue, settings))
         for queue in queues_of(catalogue, settings).values():
-            for status in _UNFINISHED:
-                before = None
-                while rows := await store.scan(queue.name, status, before, _AT_ONCE):
-                    before = rows[-1].number
-                    for misfit in await asyncio.gather(*[_rehearse(services, queue, row) for row in rows]):
-                        if misfit is not None and misfit.id not in named:
-                            named.add(misfit.id)
-                            yield misfit
+            await survey.go_through(queue)
     finally:
         await connection.close(0)
+    if unsure := sorted(survey.unsure - survey.misfits.keys()):
+        log.warning(
+            "%d run(s), such as %s, were checked only in part, as their code awaits something new or slow before it "
+            "has made its recorded calls",
+            len(unsure),
+            ", ".join(map(repr, unsure[:_MOST_NAMED])),
+        )
+    for id, reason in sorted(survey.misfits.items()):
+        yield Misfit(id, reason)
 
 
-async def _rehearse(services: Services, queue: Queue, row: Row) -> Misfit | None:
-    if row.crashes >= quarantine.GUILTY:
-        return Misfit(row.id, quarantine.reason(row))
-    run, loop = Rehearsal(services, queue, row), services.loop
-    unread = await services.store.inbox(row.id, MAIL_LIMIT)
-    run.receive([mail for mail in unread if mail.body and isinstance(r.decode(mail.body), r.Signalled)], 0.0)
-    run.load(row, [], None, alone=False)
-    try:
-        seen: Any = None
-        calm, pause = 0, 0.0
-        while not run.has_left and calm < 2:
-            await asyncio.sleep(pause := min(2 * pause + 0.001, 0.05))
+class _Survey:
+    def __init__(self, store: Store, services: Unlimited) -> None:
+        self._store, self._services = store, services
+        self.misfits: dict[str, str] = {}
+        self.unsure: set[str] = set()
+
+    async def _unfinished(self, queue: Queue) -> AsyncIterator[Row]:
+        """One pass for all statuses, or a run that changed its status meanwhile could be missed."""
+        before = None
+        while rows := await self._store.scan(queue.name, None, before, _PAGE):
+            before = rows[-1].number
+            for row in rows:
+                if row.status not in ENDED:
+                    yield row
+
+    async def go_through(self, queue: Queue) -> None:
+        room = asyncio.Semaphore(_AT_ONCE)
+        try:
+            async with asyncio.TaskGroup() as group:
+                async for row in self._unfinished(queue):
+                    await room.acquire()
+                    group.create_task(self._judge(queue, row)).add_done_callback(lambda _: room.release())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _judge(self, queue: Queue, row: Row) -> None:
+        services = self._services
+        if row.checkpoint:
+            services.unwritten.hold_at(row.id, row.seq)
+        unread = await self._store.inbox(row.id, MAIL_LIMIT)
+        run = Rehearsal(services, queue, row)
+        try:
+            run.begin(row, unread)
+            await self._see_through(run)
+            is_partial = run.is_partial()
+            if not run.has_left:
+                run.spawn(run.look_ahead)
+            while not run.has_left:
+                await self._pause(0.001)
+        finally:
+            run.hand_back()
+            left = math.inf
+            while 0 < run.scheduler.unfinished < left:
+                left = run.scheduler.unfinished
+                await run.scheduler.drain(services.loop.time() + 1)
+        id = run.state.origin.run_id if run.state.origin else row.id
+        if run.reason is None:
+            if is_partial:
+                self.unsure.add(id)
+        elif any(now.status not in ENDED for now in await self._store.get([row.id])):  # it may have ended meanwhile
+            self.misfits.setdefault(id, run.reason)
+
+    async def _pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        if (error := self._services.unwritten.error) is not None:
+            raise error
+
+    async def _see_through(self, run: Rehearsal) -> None:
+        seen, calm, pause, waited = None, 0, 0.0, 0.0
+        while not run.has_left and calm < 2 and waited < _PATIENCE:
+            await self._pause(pause := 0.001 if calm else min(2 * pause + 0.001, 0.05))
             calm = calm + 1 if run.is_at_rest() else 0
-            if (progress := run.progress_made()) != seen:
-                seen, deadline = progress, loop.time() + _PATIENCE
-            elif loop.time() > deadline:
-                message = "run %r was checked only in part, as its code is slow to make its recorded calls"
-                log.warning(message, row.id, extra=about(row.id))
-                break
-        run.look_ahead()
-    finally:
-        run.hand_back()
-        await run.scheduler.drain(loop.time() + 1)
-    origin = run.state.origin
-    return None if run.reason is None else Misfit(origin.run_id if origin else row.id, run.reason)
+            # Pauses are counted, and not the time that has passed, which other runs may have used.
+            progress = run.progress_made()
+            seen, waited = progress, waited + pause if progress == seen and run.is_settled() else 0.0
