@@ -4,8 +4,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from asyncflow import Client, Machine, RunCancelled, Schedule, child, resource, wait
+from asyncflow import Client, Event, Machine, RunCancelled, Schedule, again, child, resource, wait
+from asyncflow.inspection.inspector import Inspector
 from asyncflow.testing import VirtualClock
+from tests.runtime.errands import failure
+from tests.support import eventually, reaches
 
 
 def release(ships):
@@ -144,3 +147,96 @@ async def test_signals_keep_their_order_and_beat_a_deadline_whatever_their_sende
             await (await sender.get("x")).signal(event, n)
     late = await start(m, clock=VirtualClock(clock.now() + timedelta(hours=3)))
     assert await (await late.get("x")).result() == [0, 1, 2, 3]
+
+
+async def test_a_parked_run_is_not_called_blocked_while_another_open_worker_can_take_it(worker, parked):
+    async def statuses():
+        shown = await Inspector(new).report("x")  # which `asyncflow show` and the dashboard print
+        return (await run.describe()).status, shown.status
+
+    run = await (new := await worker("new", ships=False)).get("x")
+    assert await statuses() == ("blocked", "blocked")
+    old = await worker("old", ships=True)
+    assert await statuses() == ("waiting", "waiting")
+    await old.aclose()
+    assert await statuses() == ("blocked", "blocked")
+
+
+async def test_new_code_takes_a_loop_over_from_a_worker_for_leftovers_at_its_next_round(start):
+    async def worker(name, **options):
+        m = Machine("subscription")
+
+        @m.task(name=f"bill_{name}")
+        async def bill() -> str:
+            return name
+
+        @m.state
+        async def renew(billed: list[str]) -> list[str]:
+            if not billed:
+                billed = [await bill()]
+            await wait("go")
+            billed = [*billed, await bill()]
+            return again(billed) if len(billed) < 4 else billed
+
+        return await start(m, park_after=0, **options)
+
+    old = await worker("old")
+    await (await old.start("subscription", [], "x")).until_waiting()
+    await old.aclose()
+    run = await (await worker("new")).get("x")
+    await worker("old", leftovers=True)
+    for _ in range(3):
+        await step(run)
+    assert await run.result() == ["old", "old", "new", "new"]
+
+
+@pytest.mark.parametrize("rejected", ["on arrival", "by a wait", "by force"])
+async def test_a_rejected_signal_frees_its_key(start, store, rejected):
+    m, amount = Machine("m"), Event("amount", int)
+
+    @m.state(needs=(amount,) if rejected == "on arrival" else ())
+    async def collect(_: int = 0) -> list[int]:
+        return [await wait(amount), await wait(amount)]
+
+    await (await (await start(m)).start(m, id="x")).until_waiting()
+    async with Client(store()) as client:
+        run = await client.get("x")
+        await run.signal(Event("amount", str) if rejected == "by force" else "amount", "ten", key="payment")
+        if rejected == "by force":
+            await reaches(run, "blocked")
+            await run.retry(force=True)
+        await run.until_waiting()
+        assert "rejected" in (await run.describe()).reason
+        for value, key in (10, "payment"), (11, "payment"), (12, "another"):
+            await run.signal(amount, value, key=key)
+        assert await run.result() == [10, 12]
+
+
+async def test_a_failure_is_logged_and_counted_once_however_many_signals_follow(start, caplog):
+    class Counting:
+        def carrier(self): ...
+
+        def attempt_began(self, *_):
+            return lambda *_: None
+
+        def run_ended(self, machine, status):
+            endings.append(status)
+
+    async def signals_taken():
+        return [event.kind async for event in run.history()].count("signalled") == sent
+
+    m, endings, sent = Machine("m"), [], 0
+
+    @m.state
+    async def main() -> None:
+        raise ValueError("out of stock")
+
+    run = await (await start(m, telemetry=Counting())).start(m)
+    for failures in 1, 2:
+        await failure(run)
+        for _ in range(3):
+            await run.signal("note")
+            sent += 1
+            await eventually(signals_taken)
+        assert (endings, caplog.text.count("out of stock")) == (["failed"] * failures, failures)
+        await run.retry()
