@@ -74,7 +74,7 @@ class Customers:
         async def come():
             for label, name in enumerate(itertools.cycle(CHANGES)):
                 group.create_task(self._visit(name, label))
-                await asyncio.sleep(0.015)
+                await asyncio.sleep(0.03)
 
         async with asyncio.TaskGroup() as group:
             coming = group.create_task(come())
