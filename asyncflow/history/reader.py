@@ -1,6 +1,11 @@
-"""One run's records by sequence number, with the batches read last kept at hand."""
+"""One run's records by sequence number, with the batches read last kept at hand.
+
+It makes one read at a time, for the earliest record that is wanted. So the calls and branches of a rerun, which all ask
+at once, share one sweep through the history.
+"""
 
 import asyncio
+import heapq
 from bisect import bisect_right, insort
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
@@ -42,7 +47,9 @@ class Reader:
         self._spans: dict[int, Span] = {}
         self._starts: list[int] = []
         self._bytes = self._records = 0
-        self.bytes_read = 0
+        self.bytes_read = self._asked = 0
+        self._is_reading = False
+        self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
 
     def keep(self, batches: Iterable[Batch]) -> None:
         if self._bytes > 2 * READ_BYTES or self._records > _KEPT_RECORDS:
@@ -75,13 +82,40 @@ class Reader:
 
     async def span(self, seq: int, reverse: bool = False, wanted: int = _READ_AHEAD) -> Span:
         """The batch that holds `seq`. If it must be read, so are about `wanted` records from there on."""
+        if (span := self._kept(seq)) is not None:
+            return span
+        await self._take_turn(seq)
+        try:
+            if self._kept(seq) is None:
+                if self._spans:
+                    await asyncio.sleep(0)  # a store in memory never suspends, and a long read must let others run
+                self.keep(await self._read(self.run_id, seq, wanted, reverse))
+        finally:
+            self._pass_turn()
         if (span := self._kept(seq)) is None:
-            if self._spans:
-                await asyncio.sleep(0)  # a store in memory never suspends, and a long read must let others run
-            self.keep(await self._read(self.run_id, seq, wanted, reverse))
-            if (span := self._kept(seq)) is None:
-                raise DamagedHistory(f"the history of run {self.run_id!r} lacks event {seq}; it was purged or damaged")
+            raise DamagedHistory(f"the history of run {self.run_id!r} lacks event {seq}; it was purged or damaged")
         return span
+
+    async def _take_turn(self, seq: int) -> None:
+        if not self._is_reading:
+            self._is_reading = True
+            return
+        turn = asyncio.get_running_loop().create_future()
+        self._asked += 1
+        heapq.heappush(self._queue, (seq, self._asked, turn))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._pass_turn()
+            raise
+
+    def _pass_turn(self) -> None:
+        while self._queue:
+            if not (turn := heapq.heappop(self._queue)[2]).done():
+                turn.set_result(None)
+                return
+        self._is_reading = False
 
     async def get(self, seq: int, wanted: int = _READ_AHEAD) -> Record:
         span = await self.span(seq, False, wanted)

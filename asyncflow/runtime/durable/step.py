@@ -5,7 +5,7 @@ from types import NoneType
 from typing import Any
 
 from asyncflow.core import records as r
-from asyncflow.core.state import CALL, OPEN, Node
+from asyncflow.core.state import CALL, OPEN, STOPPED, Node
 from asyncflow.machine.context import Call
 from asyncflow.machine.signature import Signature
 from asyncflow.machine.task import Task
@@ -42,7 +42,9 @@ async def _call(scope: Scope, calls: Calls, signature: Signature, called: r.Call
         if node.status == OPEN:
             calls.resume(node, Attempt(run, scope.operations, node, scope, signature, calls.ended, tag).start)
         else:
-            load = functools.partial(_recall, calls, node, signature, called if compare else None)
+            if compare and node.args is None:
+                calls.uncompared.append((node, signature, called))
+            load = functools.partial(_recall, calls, node)
     return values.result(calls, node, signature, await calls.outcome(node, calls.expect(node, load)))
 
 
@@ -59,8 +61,14 @@ async def _is_superseded(calls: Calls, node: Node, fresh: r.Called, signature: S
     return signature.difference((args, node.keywords), (fresh.args, fresh.keywords)) is not None
 
 
-async def _recall(calls: Calls, node: Node, signature: Signature, fresh: r.Called | None, _: object) -> r.Record:
-    if fresh is not None and node.args is None:
-        stored = await calls.run.recall(node.added, r.Called)
-        values.compare(calls, node, (stored.args, stored.keywords), (fresh.args, fresh.keywords), signature)
+async def _recall(calls: Calls, node: Node, _: object) -> r.Record:
+    """The outcome of a call, once the arguments of all that the rerun has made so far prove the same.
+
+    Calls end in any order, so reading each one's arguments with its outcome would jump about the history.
+    """
+    while calls.uncompared:
+        made, signature, fresh = calls.uncompared.popleft()
+        if not made.abandoned and made.status != STOPPED:
+            stored = await calls.run.recall(made.added, r.Called)
+            values.compare(calls, made, (stored.args, stored.keywords), (fresh.args, fresh.keywords), signature)
     return await calls.run.outcome_of(node, None)

@@ -12,6 +12,7 @@ import contextvars
 import functools
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -19,6 +20,7 @@ from asyncflow.core import records as r
 from asyncflow.core.names import CALL, show
 from asyncflow.core.state import BRANCH, CHILD, DONE, FAILED, OPEN, STOPPED, WAIT, Node
 from asyncflow.errors import UsageError
+from asyncflow.machine.signature import Signature
 from asyncflow.runtime.replay import failures
 from asyncflow.runtime.replay.binding import Binding
 from asyncflow.runtime.replay.caller import Caller
@@ -78,6 +80,11 @@ class Calls:
         if node.children:
             recorded = [call for call in self.run.state.children(node) if call.kind != BRANCH and not call.aside]
             self._binding = Binding(node, recorded, self.keys, self.run.plan.is_harmless)
+
+    @functools.cached_property
+    def uncompared(self) -> deque[tuple[Node, Signature, r.Called]]:
+        """Finished calls that the rerun has made, whose recorded arguments have yet to be read back."""
+        return deque()
 
     # Making a call.
 

@@ -1,0 +1,84 @@
+"""Costs follow the job. These tests count reads, bytes and objects, and time nothing."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from asyncflow import Machine, Runtime, child, fork, wait
+from asyncflow.stores.memory import Memory, MemoryStore
+
+pytestmark = pytest.mark.usefixtures("no_faults")
+
+
+class Metered(MemoryStore):
+    """Counts what is asked of it. Its reads suspend, as a database's do."""
+
+    def __init__(self, memory):
+        super().__init__(memory)
+        self.used = Counter()
+
+    async def read(self, *args):
+        await asyncio.sleep(0)
+        batches = await super().read(*args)
+        self.used.update(queries=1, bytes=sum(len(batch.body) for batch in batches))
+        return batches
+
+    async def get(self, ids):
+        self.used.update(queries=1)
+        return await super().get(ids)
+
+    async def watched_by(self, id):
+        self.used.update(queries=1)
+        return await super().watched_by(id)
+
+
+@pytest.mark.parametrize("count", [100, 1000])
+@pytest.mark.parametrize("shape", ["calls", "children", "branches"])
+async def test_replaying_work_that_ended_out_of_order_reads_the_history_a_few_times(shape, count):
+    m, other, memory, text = Machine("m"), Machine("other"), Memory(), "x" * 20_000
+    gates, begun, all_begun = [asyncio.Event() for _ in range(count)], [], asyncio.Event()
+
+    @m.task
+    async def echo(number: int, text: str) -> str:
+        begun.append(number)
+        if len(begun) == count:
+            all_begun.set()
+        await gates[number].wait()
+        return text
+
+    @other.state
+    async def relay(job: tuple[int, str]) -> str:
+        return await echo(*job)
+
+    @m.task
+    async def branch(number: int) -> str:
+        echoed = await echo(number, text)
+        await wait("go")
+        return echoed
+
+    @m.state
+    async def main() -> bool:
+        if shape == "branches":
+            return await fork(branch, range(count)) == [text] * count
+        calls = [echo(n, text) if shape == "calls" else child(other, (n, text)) for n in range(count)]
+        echoed = await asyncio.gather(*calls)
+        await wait("go")
+        return echoed == [text] * count
+
+    async with Runtime(m, other, store=MemoryStore(memory), concurrency=3 * count) as runtime:
+        run = await runtime.start(m, id="run")
+        await all_begun.wait()
+        for gate in random.Random(0).sample(gates, count):
+            gate.set()
+        while sum([event.kind in ("done", "returned") async for event in run.history()]) < count:
+            await asyncio.sleep(0)
+        await run.until_waiting()
+    async with Runtime(m, other, store=(store := Metered(memory))) as runtime:
+        run = await runtime.get("run")
+        for _ in range(count if shape == "branches" else 1):
+            await run.signal("go")
+        assert await run.result() is True
+    assert len(begun) == count
+    assert store.used["bytes"] < 6 * (2 * count * len(text))
