@@ -19,9 +19,9 @@ from typing import Any
 
 from asyncflow.machine.signature import Signature
 from asyncflow.reactors.engine import Slot
-from asyncflow.runtime.attempt.time_limit import TimeLimit
 from asyncflow.runtime.run.run import OwnedRun
 from asyncflow.runtime.shared.limits import Gate
+from asyncflow.runtime.shared.time_limits import TimeLimit
 
 
 class Admission:
@@ -111,7 +111,7 @@ class Admission:
             self.time_limit.go()
 
     def start_clock(self, task: asyncio.Task[Any], seconds: float, is_working: Callable[[], bool]) -> None:
-        self.time_limit = TimeLimit(task, seconds, is_working)
+        self.time_limit = TimeLimit(self._run.services.time_limits, task, seconds, is_working)
         self.time_limit.go()
 
     # Lending.
@@ -152,8 +152,7 @@ class Admission:
     def pause(self, lend: bool) -> None:
         self._awaiting += 1
         if self.time_limit is not None:
-            self.time_limit.halt()
-            self.time_limit.sample_if_helper()
+            self.time_limit.pause()
         if self.pool_slot is not None:
             self.pool_slot.release()
             self.pool_slot = None
@@ -191,8 +190,7 @@ class Admission:
         """Its code has ended. It counts against its limit until its calls have too."""
         self._is_over = True
         if self.time_limit is not None:
-            self.time_limit.halt()
-            self.time_limit.stop_sampling()
+            self.time_limit.stop()
         if self.pool_slot is not None:
             self.pool_slot.release()
             self.pool_slot = None

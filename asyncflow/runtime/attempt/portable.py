@@ -17,7 +17,7 @@ from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.task import Task
 from asyncflow.reactors.engine import Slot
 from asyncflow.runtime.attempt.scope import Scope
-from asyncflow.runtime.attempt.time_limit import TimeLimit
+from asyncflow.runtime.shared.time_limits import TimeLimit
 
 
 async def call_in(

@@ -11,6 +11,7 @@ from asyncflow.runtime.shared.limits import Gates
 from asyncflow.runtime.shared.loop_view import LoopView
 from asyncflow.runtime.shared.pools import Pools
 from asyncflow.runtime.shared.settings import Settings
+from asyncflow.runtime.shared.time_limits import TimeLimits
 from asyncflow.waiting import Slots
 
 
@@ -29,6 +30,7 @@ class Services:
             Pools(settings.pools),
         )
         self.lease, self.loop_view = Lease(settings.lease, self.store.renew), LoopView(self.loop)
+        self.time_limits = TimeLimits(self.loop)
         self.window = max(settings.concurrency, self.tuning.window)
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""
