@@ -19,7 +19,7 @@ from asyncflow.machine.context import CONTEXT, Current, context
 from asyncflow.machine.event import Event
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.partials import Target, for_branches, for_state
-from asyncflow.machine.task import Need, as_event, as_needs
+from asyncflow.machine.task import Need, as_event, as_needs, name_of
 
 T = TypeVar("T")
 In = TypeVar("In")
@@ -119,8 +119,8 @@ def add_state(
     output: Event[Any] | str | None = None,
 ) -> Event[T]:
     """Add a top-level state, if the caller succeeds. It gets `args` and then its needs' values."""
-    raised = as_event(name if output is None else output).name
-    names = tuple([as_event(need).name for need in as_needs(needs)])
+    raised = name_of(name if output is None else output)
+    names = tuple(map(name_of, as_needs(needs)))
     task, args = for_state(task, args, len(names))
     context("add_state").add_state(check_name(name, "a state's name"), task, args, names, raised)
     return Event(raised, task.hints.get("return", Any))

@@ -19,6 +19,8 @@ Target = Task[..., R] | functools.partial[Coroutine[Any, Any, R]]
 
 def for_branches(target: Target[R], shared: tuple[Any, ...], function: str) -> tuple[Task[..., R], tuple[Any, ...]]:
     """The task, and the arguments that follow each item."""
+    if isinstance(target, Task):
+        return target, shared
     task, args, keywords = _parts(target, function)
     if args:
         raise UsageError(
@@ -30,6 +32,8 @@ def for_branches(target: Target[R], shared: tuple[Any, ...], function: str) -> t
 
 def for_state(target: Target[R], args: tuple[Any, ...], needs: int) -> tuple[Task[..., R], tuple[Any, ...]]:
     """The task, and the arguments that come before the values of its needs."""
+    if isinstance(target, Task):
+        return target, args
     task, bound, keywords = _parts(target, "add_state")
     if needs and keywords:
         raise UsageError(

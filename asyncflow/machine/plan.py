@@ -159,11 +159,11 @@ class Plan:
     def read(self, name: str, occurrence: Occurrence, wanted: Any) -> Any:
         """An event's value, for a consumer annotated `wanted`."""
         assert occurrence.value is not None
-        key = name, occurrence.task, id(wanted)
+        key = name if name in self.types else "", occurrence.task, id(wanted)
         if (known := self._readers.get(key)) is None:
             given = self.given(name, occurrence)
             known = self.codec.plain if given is Any and wanted is Any else self.codec.reader(given, wanted), wanted
-            if name in self.types and len(self._readers) < _MOST_READERS:
+            if len(self._readers) < _MOST_READERS:
                 self._readers[key] = known
         return known[0](occurrence.value)
 

@@ -231,15 +231,22 @@ def refuse_wrapper(given: Any, where: str) -> None:
 Need = Task[..., Any] | Event[Any] | str
 
 
-def as_event(need: Need) -> Event[Any]:
-    if isinstance(need, Event):
-        return need
-    if not isinstance(need, Task | str):
+def name_of(need: Need) -> str:
+    """That of the event which it stands for."""
+    if isinstance(need, (Event, Task)):
+        return need.name
+    if not isinstance(need, str):
         refuse_wrapper(need, "`needs`")
-    return Event(need.name if isinstance(need, Task) else need)
+    return check_name(need, "an event's name")
+
+
+def as_event(need: Need) -> Event[Any]:
+    return need if isinstance(need, Event) else Event(name_of(need))
 
 
 def as_needs(needs: Need | Iterable[Need]) -> tuple[Need, ...]:
+    if isinstance(needs, (str, Event)) or callable(needs):
+        return (needs,)
     if isinstance(needs, set | frozenset):
         raise TypeError("needs must be in order, as their values arrive in that order; a set has none")
-    return (needs,) if isinstance(needs, Event | str) or callable(needs) else tuple(needs)
+    return tuple(needs)

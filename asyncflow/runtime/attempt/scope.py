@@ -106,7 +106,10 @@ class Scope(abc.ABC):
         return nearest.node.kind == BRANCH if nearest else bool(origin and origin.in_branch)
 
     def _nearest_fork(self) -> Scope | None:
-        return next((scope for scope in self.lineage() if scope.node.kind in (BRANCH, JOIN)), None)
+        scope: Scope | None = self
+        while scope is not None and scope.node.kind not in (BRANCH, JOIN):
+            scope = scope.parent
+        return scope
 
     def identity_of(self, item: object) -> bytes | None:
         """For a fork's source: what tells its items apart, if anything does."""

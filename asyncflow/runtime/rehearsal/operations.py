@@ -11,8 +11,7 @@ from types import NoneType
 from typing import Any, cast
 
 from asyncflow.core.state import JOIN
-from asyncflow.machine.context import Call, ForkResults
-from asyncflow.machine.fork import Fork
+from asyncflow.machine.context import Call, ForkRequest, ForkResults
 from asyncflow.machine.task import Task
 from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.durable.operations import Durable
@@ -118,7 +117,7 @@ class Rehearsed:
     def child(self, scope: Scope, *args: Any, **kwargs: Any) -> Call:
         return self._follow(scope, self._real.child(scope, *args, **kwargs))
 
-    def fork(self, scope: Scope, fork: Fork[Any], key: str | None) -> ForkResults:
+    def fork(self, scope: Scope, fork: ForkRequest, key: str | None) -> ForkResults:
         unlimited = copy.copy(fork)
         unlimited.limit = None  # no branch ends, so those beyond a limit would never be reached
         return _Results(self._real.fork(scope, unlimited, key), _Place(scope, self.stops))
