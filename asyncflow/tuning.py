@@ -39,5 +39,12 @@ class Tuning:
     held_bytes: int = 8 << 20
     """Results that wait for a slow loop over a fork are kept up to this much. The rest are read back."""
 
+    answer_seconds: float = 10.0
+    """How long a call to PostgreSQL may take. It doubles whenever that was too short, so a slow one gets through."""
+    follow_seconds: float = 2.0
+    """How long an application's transaction is watched for its end. After that, polling finds what it did."""
+    long_history: int = 1_000_000
+    """A longer one is inspected from its checkpoint, at the price of the times and the steps before that."""
+
 
 DEFAULT = Tuning()

@@ -21,8 +21,6 @@ from asyncflow.inspection.text import preview
 from asyncflow.stores.protocol import Row, Status
 
 REMEMBERED = 8
-LONG_HISTORY = 1_000_000
-"""A longer one is read from its checkpoint, at the price of the times and the steps before that."""
 _RESULT_CHARACTERS = 4000
 
 
@@ -96,7 +94,7 @@ class Inspector:
 
 async def _digest(connection: Connection, memory: _Memory, row: Row) -> Digest:
     if memory.digest is None or memory.created != row.created:  # a purged run's id can be used again
-        checkpoint = await connection.store.checkpoint(row.id) if row.seq > LONG_HISTORY else None
+        checkpoint = await connection.store.checkpoint(row.id) if row.seq > connection.tuning.long_history else None
         memory.digest, memory.created = Digest(await from_checkpoint(checkpoint)), row.created
     try:
         await memory.digest.catch_up(connection.reader(row.id), row.seq)

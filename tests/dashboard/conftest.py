@@ -5,12 +5,18 @@ from starlette.routing import Mount
 
 from asyncflow import Runtime
 from asyncflow.dashboard import Dashboard
+from asyncflow.tuning import Tuning
 from tests.dashboard.machines import MACHINES
 
 
 @pytest.fixture
-async def runtime():
-    async with Runtime(*MACHINES, store="memory://", grace=0) as runtime:
+def tuning():
+    return Tuning()
+
+
+@pytest.fixture
+async def runtime(tuning):
+    async with Runtime(*MACHINES, store="memory://", grace=0, tuning=tuning) as runtime:
         yield runtime
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from asyncflow import RunCancelled, RunFailed
+from asyncflow.tuning import Tuning
 from tests.dashboard.machines import echo, failing, grown, parent, patient, wide
 from tests.support import eventually
 
@@ -45,8 +46,8 @@ async def test_a_fork_is_counts_and_outlives_its_state(runtime, http):
     assert tally == {"done": 1999, "failed": 1, "running": 0, "total": 2000, "exact": True}
 
 
-async def test_a_long_history_is_read_from_its_checkpoint(runtime, http, monkeypatch):
-    monkeypatch.setattr("asyncflow.inspection.inspector.LONG_HISTORY", 10)
+@pytest.mark.parametrize("tuning", [Tuning(long_history=10)])
+async def test_a_long_history_is_read_from_its_checkpoint(runtime, http):
     await waiting(runtime, wide, 2000)
     box = (await get(http, "run", id="a"))["graph"][0]
     assert (box["began"], box["steps"][0]["tally"]["done"]) == (None, 1999)

@@ -1,5 +1,6 @@
 """Workers and clients of one format, when a release with another opens their store."""
 
+import asyncio
 import contextlib
 import sqlite3
 from pathlib import Path
@@ -50,6 +51,15 @@ async def test_a_run_that_an_earlier_release_blocked_is_offered(restore, name):
     options = {"resources": {list: [], str: "now"}, "clock": VirtualClock(), "leftovers": True}
     async with Runtime(orders, counter, store=url, **options) as runtime:
         assert (await (await runtime.get("timer")).result())[0] == order("timer")
+
+
+@pytest.mark.parametrize("name", ["postgres-1.gz", "postgres-2.gz"])
+async def test_a_migration_that_several_begin_at_once_is_applied_once_and_keeps_the_runs(restore, name):
+    from asyncflow.stores.postgres.schema import FORMAT
+
+    url = restore(name)
+    assert await asyncio.gather(*(count_runs(url) for _ in range(3))) == [8] * 3
+    assert await query(url, "select version from format") == FORMAT
 
 
 async def test_sqlite_is_not_migrated_under_a_live_worker(restore):

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from asyncflow.stores import from_url
-from tests.support.postgres import PgBouncer, pgbouncer_available
+from tests.support.postgres import PgBouncer, pgbouncer_available, tuned
 
 
 @pytest.fixture(scope="session")
@@ -35,8 +35,8 @@ async def join(url):
     """Opens a bare store: a worker, or with `lease=None` a client."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def join(lease=60.0, hint=lambda: None, url=url, create=True):
-            store = from_url(url, create)
+        async def join(lease=60.0, hint=lambda: None, url=url, create=True, **tuning):
+            store = tuned(url, **tuning) if tuning else from_url(url, create)
             await store.open(lease, hint)
             stack.push_async_callback(store.close)
             return store

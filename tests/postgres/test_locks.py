@@ -88,15 +88,16 @@ async def test_a_statement_is_parsed_once_on_a_connection(join):
         assert ("start_run",) in map(tuple, await session.connection.fetch("select name from pg_prepared_statements"))
 
 
-async def test_only_the_end_of_a_run_that_others_may_await_is_hinted(join):
-    hints = []
-    await join(hint=lambda: hints.append(1))
-    store = await join()
-    await land(store, append(await own(store, "a"), b"x", status="completed", release=True, local=True))
-    await asyncio.sleep(0.1)
-    assert not hints
-    await land(store, append(await own(store, "b"), b"x", status="completed", release=True))
-    await eventually(lambda: hints)
+@pytest.mark.parametrize("local", [True, False])
+async def test_only_the_end_of_a_run_that_others_may_await_is_hinted(join, db, schema, local):
+    heard, run = [], await own(await join(), "a")
+    store = await join(None)
+    await db.add_listener(schema, lambda *notification: heard.append(notification[-1]))
+    await land(store, append(run, b"x", status="completed", release=True, local=local))
+    await store.close()  # which sends what it owes
+    await db.execute("select pg_notify($1, 'last')", schema)
+    await eventually(lambda: "last" in heard)
+    assert (heard == ["last"]) is local
 
 
 async def test_an_idle_poll_is_one_call_and_writes_nothing(join, db, monkeypatch):

@@ -47,19 +47,6 @@ async def test_workers_that_start_together_make_one_schema(join):
     assert [(await row(store, "a")).id for store in stores] == ["a"] * 8
 
 
-async def test_a_migration_is_applied_once_and_keeps_the_runs(join, db, schema, monkeypatch):
-    from asyncflow.stores.postgres import schema as formats
-
-    await land(await join(None), create("a", due=0.0))
-    script, steps = formats._script, [*formats.MIGRATIONS, "next"]
-    monkeypatch.setattr(formats, "MIGRATIONS", steps)
-    monkeypatch.setattr(formats, "FORMAT", len(steps))
-    monkeypatch.setattr(formats, "_script", lambda name: "create table added()" if name == "next" else script(name))
-    await asyncio.gather(*(join(None) for _ in range(3)))
-    assert await db.fetchval(f"select version from {schema}.format") == len(steps)
-    assert await db.fetchval(f"select id from {schema}.get_runs({len(steps)}, '{{a}}')") == "a"
-
-
 async def test_a_newer_format_is_refused_untouched(join, db, schema):
     await (await join(None)).close()
     await db.execute(f"update {schema}.format set version = 99")

@@ -11,7 +11,7 @@ from asyncflow import Client, Machine, Runtime, StoreError
 from tests.postgres.machines import echo, number
 from tests.stores.operations import claim, create, land, own, row
 from tests.support import eventually, reaches
-from tests.support.postgres import Postgres
+from tests.support.postgres import Postgres, tuned
 
 one_loop = pytest.mark.asyncio(loop_factories=["asyncio"])
 
@@ -120,11 +120,10 @@ async def test_an_outage_longer_than_the_lease_takes_no_run_from_a_live_worker(f
 
 
 @one_loop
-async def test_a_worker_that_was_cut_off_gives_the_others_a_lease_to_come_back(fragile, url, join, monkeypatch):
-    monkeypatch.setattr("asyncflow.stores.postgres.pool.ANSWER_SECONDS", 1.0)
+async def test_a_worker_that_was_cut_off_gives_the_others_a_lease_to_come_back(fragile, url, join):
     relay, lease = Relay(fragile.port), 1.0
     async with relay.serving(url) as relayed:
-        rival = await join(url=relayed)
+        rival = await join(url=relayed, answer_seconds=1.0)
         await own(await join(lease), "a")
         relay.silence()
         cut = time.monotonic()
@@ -154,10 +153,12 @@ async def test_signals_and_then_hints_arrive_after_the_listener_is_dropped(fragi
         await eventually(hinted)
 
 
-async def test_a_runtime_carries_on_when_its_connections_fall_silent(fragile, url, monkeypatch, no_faults):
-    monkeypatch.setattr("asyncflow.stores.postgres.pool.ANSWER_SECONDS", 0.5)
+async def test_a_runtime_carries_on_when_its_connections_fall_silent(fragile, url, no_faults):
     relay = Relay(fragile.port)
-    async with relay.serving(url) as relayed, Runtime(echo, store=relayed, grace=0) as runtime:
+    async with (
+        relay.serving(url) as relayed,
+        Runtime(echo, store=tuned(relayed, answer_seconds=0.5), grace=0) as runtime,
+    ):
         run = await runtime.start(echo, 1)
         relay.silence()
         await run.signal(number, 2)
@@ -175,11 +176,10 @@ async def test_opening_gives_up_on_a_server_that_never_answers(fragile, url, joi
 
 @pytest.mark.parametrize("trouble", ["down", "silent"])
 @one_loop
-async def test_leaving_a_runtime_does_not_wait_for_the_server(fragile, url, trouble, monkeypatch, no_faults):
-    monkeypatch.setattr("asyncflow.stores.postgres.pool.ANSWER_SECONDS", 600)
+async def test_leaving_a_runtime_does_not_wait_for_the_server(fragile, url, trouble, no_faults):
     relay, threads = Relay(fragile.port), set(threading.enumerate())
     async with relay.serving(url) as relayed:
-        store = f"{relayed if trouble == 'silent' else url}&connect_timeout=600"
+        store = tuned(f"{relayed if trouble == 'silent' else url}&connect_timeout=600", answer_seconds=600)
         async with asyncio.timeout(30), Runtime(echo, store=store, grace=0.1, lease=1) as runtime:
             await runtime.start(echo, 1)
             relay.deaf = True

@@ -157,11 +157,10 @@ async def test_a_signal_to_a_run_purged_meanwhile_is_dropped(join, db, schema):
     )
 
 
-async def test_workers_are_hinted_when_the_transaction_ends(join, db, monkeypatch):
-    monkeypatch.setattr("asyncflow.stores.postgres.hints._FOLLOW_SECONDS", 60)
+async def test_workers_are_hinted_when_the_transaction_ends(join, db):
     heard = []
     await join(hint=lambda: heard.append("theirs"))
-    store = await join(hint=lambda: heard.append("ours"))
+    store = await join(hint=lambda: heard.append("ours"), follow_seconds=60)
     async with db.transaction():
         await land(store.within(db), create("a", due=0.0))
         assert (await store.get(["a"]), heard) == ([], [])

@@ -159,3 +159,17 @@ class PgBouncer(_Server):
     def through(self, url):
         """The same URL or DSN, by way of the pooler."""
         return re.sub(rf":{self._postgres.port}/", f":{self.port}/", url)
+
+
+def tuned(url, **tuning):
+    """The store at that URL, with other intervals than its usual ones."""
+    from asyncflow.stores.postgres import PostgresStore
+    from asyncflow.stores.postgres.address import Address
+    from asyncflow.tuning import Tuning
+
+    class Tuned(PostgresStore):
+        def __init__(self):
+            super().__init__(url)
+            self._address = Address.parse(url, Tuning(**tuning))
+
+    return Tuned()

@@ -10,6 +10,7 @@ import attrs
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.postgres.options import BINDING, for_driver
+from asyncflow.tuning import DEFAULT, Tuning
 
 _HOST = r"(?:\[[^\]@/?#]*\]|[^\[\]:@/?#,]*)(?::\d{1,5})?"
 _URL = re.compile(
@@ -61,9 +62,10 @@ class Address:
     _hosts: list[Host] = attrs.field(eq=False)
     _secrets: tuple[str, ...] = attrs.field(repr=False)
     _wants_binding: bool
+    tuning: Tuning = attrs.field(repr=False)
 
     @classmethod
-    def parse(cls, url: str) -> Self:
+    def parse(cls, url: str, tuning: Tuning = DEFAULT) -> Self:
         # A stray "/" or "@" would put part of a password where a driver's message repeats it.
         if (match := _URL.fullmatch(url)) is None:
             raise StoreError(
@@ -87,7 +89,7 @@ class Address:
         rest = match["path"] + "?" * bool(options) + "&".join(f"{name}={value}" for name, value in options.items())
         hosts = [Host(unquote(name), f"postgresql://{match['login']}{name}{rest}") for name in names]
         place = ",".join(names) + match["path"] or "the default address"
-        return cls(place, schema, int(seconds), hosts, secrets, wants_binding)
+        return cls(place, schema, int(seconds), hosts, secrets, wants_binding, tuning)
 
     @property
     def hosts(self) -> list[Host]:

@@ -17,14 +17,13 @@ from asyncflow.stores.postgres.pool import Pool, Session
 
 _GAP = 0.003
 _PING_SECONDS = 10.0
-_FOLLOW_SECONDS = 2.0
-"""How long an application's transaction is watched for its end. After that, polling finds what it did."""
 
 
 class Hints:
     def __init__(self, address: Address, sender: str, hint: Callable[[], None]) -> None:
         self._channel, self._sender, self._hint = address.schema, sender, hint
         self._pool = Pool(address, 1, self._listen)
+        self._follow_seconds = address.tuning.follow_seconds
         self._wanted = False
         self._transactions: dict[str, float] = {}
         self._stirred = asyncio.Event()
@@ -61,7 +60,7 @@ class Hints:
             raise
         if ended := set(followed).difference(still_open):
             self._hint()
-        since = time.monotonic() - _FOLLOW_SECONDS
+        since = time.monotonic() - self._follow_seconds
         self._transactions = {id: at for id, at in self._transactions.items() if at > since and id not in ended}
 
     async def _serve(self) -> None:

@@ -18,9 +18,6 @@ from asyncflow.errors import StoreError
 from asyncflow.stores.postgres.address import Address, Host, explain
 from asyncflow.waiting import Slots
 
-ANSWER_SECONDS = 10.0
-"""How long a call may take. It doubles whenever that was too short, so that a slow call gets through in the end."""
-
 _WATCH_SECONDS = 1.0
 _HEAD_START = 0.25
 """Seconds before the next host is tried as well. Waiting out a silent one would take longer than a lease allows."""
@@ -103,7 +100,7 @@ class Pool:
         async with self._turns:
             while True:
                 session, reused = None, bool(self._idle)
-                patience = self._patience.get(function, ANSWER_SECONDS)
+                patience = self._patience.get(function, self._address.tuning.answer_seconds)
                 try:
                     session = await self._take()
                     rows = await session.call(function, args, patience)
