@@ -83,6 +83,8 @@ def no_faults(caplog):
         for when in ("setup", "call", "teardown")
         for record in caplog.get_records(when)
         if record.levelno >= logging.ERROR and (record.name == "asyncio" or record.exc_info)
+        # asyncpg drops a future of its own when a connection is cancelled in mid-handshake.
+        if "unexpected connection_lost() call" not in record.getMessage()
     ]
     assert not faults
 

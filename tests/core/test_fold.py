@@ -136,3 +136,21 @@ def test_a_checkpoint_with_a_piece_missing_or_damaged_is_ignored():
     for index, piece in enumerate(pieces):
         assert loaded(pieces[:index] + pieces[index + 1 :]) is None
         assert loaded([*pieces[:index], piece[:-1] + bytes([piece[-1] ^ 1]), *pieces[index + 1 :]]) is None
+
+
+def test_a_retry_takes_back_the_abandoning_of_a_stopped_sources_call():
+    state, join = RunState(), f"main{names.CALL}fork"
+    call = f"{join}{names.CALL}page"
+    for record in [
+        r.Started("m", b"0", True, ""),
+        r.Declared((("main", ()),), None),
+        r.Forked(join, "task", ()),
+        r.Called(call, "page", ()),
+        r.Done(call, b"0"),
+        r.Abandoned(join),
+        r.Abandoned(call),
+        r.Stopped(join),
+        r.Retrying("main", r.Failure("ValueError", "", "", "main"), 0.0, reopen=(join,)),
+    ]:
+        apply(state, record)
+    assert not state.nodes[call].abandoned

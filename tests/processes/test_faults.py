@@ -12,7 +12,7 @@ import pytest
 
 from asyncflow import Client, RunCancelled
 from tests.processes.site import Site
-from tests.processes.worker import small, wide
+from tests.processes.worker import desk, small, wide
 from tests.support import eventually, kinds, reaches
 
 pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
@@ -50,6 +50,17 @@ async def test_a_fork_killed_again_and_again_repeats_no_committed_step(site, cli
     assert set(Counter(await done_states(run)).values()) == {1}
     assert len(set(site.effects())) == len({line.split()[1] for line in site.effects()}) == 1500
     assert len(list(site.folder.glob("*-worker-*"))) == 1
+
+
+async def test_a_default_that_was_used_survives_a_kill(site, client):
+    run = await client.start(desk.name, {})
+    await run.signal("opened", {})
+    for _ in range(2):
+        assert await asyncio.to_thread(site.spawn().wait) == -signal.SIGKILL
+    site.spawn()
+    await run.result()
+    assert Counter(line.split()[0] for line in site.effects()) == {"input": 3, "signal": 2}
+    assert len(set(site.effects())) == 2
 
 
 async def test_a_live_sibling_keeps_its_run_and_a_dead_one_loses_it_at_once(site, client):

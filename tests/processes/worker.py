@@ -6,9 +6,11 @@ import os
 import signal
 import sys
 import time
+import uuid
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncflow import Machine, Runtime, current, fork, resource, sleep
+from asyncflow import Event, Machine, Runtime, current, fork, resource, sleep, wait
 
 
 def effect(text):
@@ -62,10 +64,29 @@ async def main(how: str) -> str:
     return result
 
 
+desk = Machine("desk")
+
+
+@dataclass
+class Ticket:
+    id: uuid.UUID = field(default_factory=uuid.uuid4)
+
+
+@desk.state
+async def handle(ticket: Ticket) -> None:
+    """It dies the moment that it has first used a ticket: its input, and then one that is signalled."""
+    for name in "input", "signal":
+        if name == "signal":
+            ticket = await wait(Event("opened", Ticket))
+        effect(f"{name} {ticket.id}")
+        if (resource(Path) / "effects").read_text().count(name) == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
 async def serve(store, folder, options="{}"):
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    async with Runtime(wide, small, store=store, resources={Path: Path(folder)}, **json.loads(options)):
+    async with Runtime(wide, small, desk, store=store, resources={Path: Path(folder)}, **json.loads(options)):
         print("ready", flush=True)
         await stop.wait()
 

@@ -10,7 +10,6 @@ import pydantic
 import pytest
 
 from asyncflow import (
-    Machine,
     Retry,
     RunFailed,
     Runtime,
@@ -22,11 +21,6 @@ from asyncflow import (
     wait,
 )
 from asyncflow.testing import VirtualClock
-
-
-@pytest.fixture
-def m():
-    return Machine("m")
 
 
 @pytest.fixture

@@ -3,11 +3,26 @@
 import asyncio
 import contextlib
 import functools
+import math
 import sqlite3
 
 import pytest
 
-from asyncflow import Client, Machine, Retry, RunCancelled, RunFailed, TaskFailed, child, current, fork, sleep, wait
+from asyncflow import (
+    Client,
+    Machine,
+    Retry,
+    RunCancelled,
+    RunFailed,
+    TaskFailed,
+    child,
+    current,
+    fork,
+    sleep,
+    timeout,
+    wait,
+)
+from tests.runtime.errands import failure, in_memory
 from tests.support import eventually, forever, reaches
 
 
@@ -66,10 +81,14 @@ SAGA = ["do outer", "do inner", "undo inner", "undo outer", "undone"]
 
 @pytest.mark.parametrize("blocker", BLOCKERS, ids=["wait", "own code", "gather"])
 async def test_clean_up_runs_from_the_inside_out(start, blocker):
-    log = []
-    run = await (await start(m := saga(log, blocker))).start(m)
-    await eventually(lambda: "do inner" in log)
-    await (asyncio.sleep(0.05) if blocker is forever else run.until_waiting())
+    log, reached = [], asyncio.Event()
+
+    def block():
+        reached.set()
+        return blocker()
+
+    run = await (await start(m := saga(log, block))).start(m)
+    await (reached.wait() if blocker is forever else run.until_waiting())
     await cancelled(run)
     await run.cancel()
     assert log == SAGA
@@ -361,5 +380,92 @@ async def test_a_forced_cancel_ends_a_run_whose_history_is_damaged(damaged):
 async def test_a_forced_cancel_ends_a_run_whose_history_is_damaged_and_reaches_its_child(damaged):
     runtime, log = damaged
     await ended_by_force(await runtime.get("x"))
-    await (kid := await runtime.get("kid")).until_waiting()
-    assert ((await kid.describe()).status, log) == ("cancelled", SAGA)
+    await reaches(await runtime.get("kid"), "cancelled")
+    assert log == SAGA
+
+
+@in_memory
+async def test_a_call_by_a_forks_source_cleans_up_when_the_parked_run_is_cancelled(start, m, chores):
+    async def items():
+        yield await chores.hold()
+
+    @m.state
+    async def main() -> None:
+        await fork(chores.hold, items())
+
+    run = await (await start(m, park_after=0)).start(m)
+    await run.until_waiting()
+    await cancelled(run)
+    assert chores.log == ["take", "release"]
+
+
+@in_memory
+async def test_a_fork_that_a_rerun_leaves_at_once_is_still_cancelled(start, m, chores):
+    @m.task
+    async def branch(n: int) -> None:
+        await (chores.hold() if n else asyncio.sleep(0))
+
+    @m.state
+    async def main() -> None:
+        async with timeout(999):
+            async for _ in fork(branch, range(2)):
+                await wait("go")
+                break
+
+    run = await (await start(m, park_after=0)).start(m)
+    await run.until_waiting()
+    await run.signal("go")
+    await run.result()
+    assert chores.log == ["take", "release"]
+
+
+@in_memory
+async def test_clean_up_never_gets_the_key_of_a_call_that_began_unrecorded(start, store, m, chores):
+    keys = {}
+
+    @m.task
+    async def pay(what: str) -> None:
+        keys[what] = current().idempotency_key
+        if what == "charge":
+            await store().seize("x", math.inf)
+            await forever()
+
+    @m.state
+    async def main() -> None:
+        await chores.note("begin")
+        try:
+            await pay("charge")
+        finally:
+            await pay("refund")
+
+    run = await (await start(m)).start(m, id="x")
+    await eventually(lambda: keys)
+    await cancelled(run)
+    assert keys["charge"] != keys["refund"]
+
+
+@in_memory
+async def test_a_cancel_that_has_not_reached_a_branch_costs_it_no_attempts(start, m, chores):
+    @m.task
+    async def hold_until_cancelled() -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            await wait("never")
+
+    @m.task(retry=Retry(delay=0))
+    async def branch(n: int) -> int:
+        if n and current().attempt == 1:
+            await hold_until_cancelled()
+            raise ValueError
+        return n
+
+    @m.state
+    async def main() -> list[str]:
+        _, results = await asyncio.gather(chores.fail_once(), fork(branch, range(2), return_exceptions=True))
+        return [str(each) for each in results]
+
+    run = await (await start(m)).start(m)
+    await run.until_waiting()
+    await run.signal("fail")
+    await failure(run)
+    await run.retry()
+    assert await run.result() == ["0", "1"]

@@ -2,30 +2,18 @@
 
 import asyncio
 import itertools
+import threading
 import time
 
 import pytest
 
 from asyncflow import Client, Machine, Retry, RunCancelled, Runtime, StoreError, add_branch, current, fork, wait
 from asyncflow.core.records import Done, unpack
-from asyncflow.stores import from_url
 from asyncflow.stores.protocol import Append
 from asyncflow.tuning import Tuning
+from tests.runtime.errands import in_memory
 from tests.support import eventually, forever, kinds
-
-
-class Tapped:
-    """A real store, with a hook around each commit."""
-
-    def __init__(self, store, around):
-        self._store = from_url(store) if isinstance(store, str) else store
-        self._around = around
-
-    def __getattr__(self, name):
-        return getattr(self._store, name)
-
-    async def commit(self, operations, now):
-        return await self._around(operations, lambda: self._store.commit(operations, now))
+from tests.support.tapped import Tapped
 
 
 def chain(log):
@@ -70,28 +58,31 @@ async def test_nothing_starts_before_what_it_depends_on_is_durable(start, store)
         return "first"
 
     m.state(step.fn, name="second", needs=(first,))
-    run = await (await start(m, store=Tapped(store(), slowly))).start(m)
+    run = await (await start(m, store=Tapped(store(), commit=slowly))).start(m)
     assert is_durable("start")
     assert is_durable(await run.result())
 
 
 @pytest.mark.parametrize("lands", [False, True], ids=["refused", "reply lost"])
-@pytest.mark.parametrize("nth", range(7))
-async def test_a_failing_commit_reaches_nobody_and_records_nothing_twice(start, store, nth, lands):
-    log, commits = [], iter(range(1000))
+@pytest.mark.parametrize("which", ["Create", "step#0", "step#1", "Waiting", "Send", "Woke", "Closed"])
+async def test_a_failing_commit_reaches_nobody_and_records_nothing_twice(start, store, which, lands):
+    log, faults = [], []
 
     async def failing(operations, commit):
-        if next(commits) != nth:
+        batches = [batch for op in operations if isinstance(op, Append) for batch in op.batches]
+        held = [*operations, *[record for batch in batches for record in unpack(batch.body)]]
+        if faults or which not in [each.path[-6:] if type(each) is Done else type(each).__name__ for each in held]:
             return await commit()
+        faults.append(which)
         if lands:
             await commit()
         raise StoreError("the disk is full")
 
-    run = await (await start(m := chain(log), store=Tapped(store(), failing))).start(m)
+    run = await (await start(m := chain(log), store=Tapped(store(), commit=failing))).start(m)
     await run.until_waiting()
     await run.signal("go", 10)
     assert await run.result() == 12
-    assert log == [(0, 1), (1, 1)]
+    assert (faults, log) == ([which], [(0, 1), (1, 1)])
     assert [kind for kind, _ in await kinds(run)].count("signalled") == 1
 
 
@@ -114,7 +105,9 @@ async def test_producers_are_held_back_while_the_store_is_down(start, store):
         return len(await fork(produce, range(500)))
 
     assert (
-        await (await start(m, store=Tapped(store(), down_for_a_while), tuning=Tuning(queue_bytes=100_000))).run(m)
+        await (await start(m, store=Tapped(store(), commit=down_for_a_while), tuning=Tuning(queue_bytes=100_000))).run(
+            m
+        )
         == 500
     )
     assert max(failures) < 15
@@ -155,7 +148,7 @@ async def test_leaving_lets_short_work_commit_and_hands_long_work_back(start):
     for kind in "short", "long":
         await first.start(m, kind, id=kind)
     await eventually(lambda: len(log) == 2)
-    asyncio.get_running_loop().call_later(0.01, leaving.set)
+    asyncio.get_running_loop().call_soon(leaving.set)  # the first thing to happen once it is closing
     await first.aclose()
     second = await start(m, lease=600)
     assert [await second.run(m, kind, id=kind) for kind in ("short", "long")] == [1, 1]
@@ -180,7 +173,7 @@ async def test_leaving_returns_when_the_store_and_a_state_never_do(store):
 
     async with (
         asyncio.timeout(10),
-        Runtime(m, store=Tapped(store(), hanging), grace=0.1, tuning=Tuning(closing_seconds=0.1)) as runtime,
+        Runtime(m, store=Tapped(store(), commit=hanging), grace=0.1, tuning=Tuning(closing_seconds=0.1)) as runtime,
     ):
         await runtime.start(m)
         await down.wait()
@@ -193,11 +186,12 @@ async def test_leaving_returns_when_the_store_and_a_state_never_do(store):
 @pytest.mark.asyncio(loop_factories=["asyncio"])
 @pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
 async def test_a_blocked_loop_keeps_its_lease_and_the_state_is_named(start, store, caplog):
-    m, ran = Machine("m"), []
+    m, ran, begun = Machine("m"), [], threading.Event()
 
     @m.state
     async def hog() -> None:
         ran.append(True)
+        begun.set()
         time.sleep(1.3)
 
     async def rival():
@@ -207,17 +201,11 @@ async def test_a_blocked_loop_keeps_its_lease_and_the_state_is_named(start, stor
     runtime = await start(m, lease=0.6)
     await runtime.start(m, id="x", delay=0)
     loop = asyncio.get_running_loop()
-    thread = loop.run_in_executor(None, lambda: wait_for(ran) and asyncio.run(rival()))
+    thread = loop.run_in_executor(None, lambda: begun.wait(20) and asyncio.run(rival()))
     await runtime.run(m, id="x")
     await thread
     assert len(ran) == 1
     assert "state 'hog' of run 'x' has blocked the event loop" in caplog.text
-
-
-def wait_for(condition):
-    while not condition:
-        time.sleep(0.01)
-    return True
 
 
 async def test_cancelling_every_task_of_the_loop_fails_no_run(store):
@@ -259,7 +247,7 @@ async def test_a_cancel_that_lands_as_its_run_blocks_is_read(start, store):
         return await commit()
 
     with pytest.raises(RunCancelled):
-        await (await start(m, store=Tapped(store(), cancel_first))).run(m, id="x")
+        await (await start(m, store=Tapped(store(), commit=cancel_first))).run(m, id="x")
 
 
 async def test_a_commit_cut_off_by_cancelling_every_task_is_never_built_on_or_confirmed(start, store):
@@ -281,7 +269,7 @@ async def test_a_commit_cut_off_by_cancelling_every_task_is_never_built_on_or_co
             await asyncio.Future()
         return await commit()
 
-    runtime = await start(m, store=Tapped(store(), hang_once))
+    runtime = await start(m, store=Tapped(store(), commit=hang_once))
     run = await runtime.start(m)
     await eventually(lambda: writers)
     writers[0].cancel()
@@ -294,7 +282,7 @@ async def test_a_commit_cut_off_by_cancelling_every_task_is_never_built_on_or_co
             await asyncio.Future()
         return await commit()
 
-    async with Client(Tapped(store(), hang_first)) as client:
+    async with Client(Tapped(store(), commit=hang_first)) as client:
         lost = asyncio.create_task(client.start(m, id="lost"))
         await eventually(lambda: writers[1:])
         writers[1].cancel()
@@ -302,3 +290,36 @@ async def test_a_commit_cut_off_by_cancelling_every_task_is_never_built_on_or_co
             await lost
         await client.start(m, id="kept")
         assert {info.id async for info in client.runs()} == {run.id, "kept"}
+
+
+@in_memory
+async def test_a_result_reaches_a_worker_that_does_not_know_that_it_lost_the_run(start, store, m):
+    @m.state
+    async def main() -> int:
+        return await wait("go")
+
+    async def unless_deaf(_, poll):
+        await hearing.wait()
+        return await poll()
+
+    async def counted(version):
+        looks.append(True)
+        return await version()
+
+    hearing, looks = asyncio.Event(), []
+    hearing.set()
+    stale = await start(m, park_after=999, store=Tapped(store(), poll=unless_deaf, version=counted))
+    run, bystander = await stale.start(m, id="x"), await stale.start(m)
+    await run.until_waiting()
+    watching = asyncio.create_task(bystander.result())
+    hearing.clear()
+    await store().seize("x", 0)
+    elsewhere = await (await start(m)).get("x")
+    await elsewhere.signal("go", 7)
+    await elsewhere.result()
+    looks.clear()
+    await eventually(lambda: len(looks) > 1)  # so the store's last change is no news by the time that anyone asks
+    assert await run.result() == 7
+    hearing.set()
+    await bystander.signal("go", 0)
+    await watching

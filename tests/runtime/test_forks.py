@@ -351,10 +351,12 @@ async def test_nested_forks_finish_with_few_slots_and_few_resident_branches(star
 
 
 async def test_endless_forks_do_not_starve_the_crowd_beside_them(start):
-    m, finished = Machine("m"), []
+    m, finished, under_way = Machine("m"), [], asyncio.Event()
 
     @m.task
     async def leaf(n: int) -> int:
+        if n == 200:
+            under_way.set()
         return n
 
     @m.task
@@ -362,7 +364,7 @@ async def test_endless_forks_do_not_starve_the_crowd_beside_them(start):
         if n < 3:
             await fork(leaf, itertools.takewhile(lambda _: len(finished) < 7, itertools.count()))
         else:
-            await asyncio.sleep(0.05)
+            await under_way.wait()
             finished.append(await fork(leaf, range(3)))
 
     @m.state

@@ -11,6 +11,7 @@ from asyncflow import (
     RunCancelled,
     RunFailed,
     RunFinished,
+    Runtime,
     TaskFailed,
     UsageError,
     add_state,
@@ -21,7 +22,9 @@ from asyncflow import (
     patched,
     wait,
 )
+from asyncflow.stores.memory import Memory, MemoryStore
 from asyncflow.testing import VirtualClock
+from tests.runtime.errands import in_memory
 from tests.support import eventually, forever, kinds, reaches
 
 
@@ -323,3 +326,79 @@ async def test_rewinding_a_loop_between_rounds_neither_repeats_one_nor_hurries_t
     await clock.advance(29)
     assert log == ["bill 0", "receipt 0"]
     assert (await run.result(), sorted(log)) == (1, EVERY_ROUND)
+
+
+@in_memory
+async def test_a_retry_goes_on_with_what_a_cancel_stopped_beneath_a_call_that_then_failed(start):
+    m, begun, mended = Machine("m"), [], []
+
+    async def stopped_first():
+        return any(state == "main/both#0/slow#0" and kind == "stopped" for kind, state in await kinds(run))
+
+    @m.task
+    async def slow(spiteful: bool) -> int:
+        if mended:
+            return 1
+        begun.append(spiteful)
+        try:
+            await asyncio.Future()
+        finally:
+            if spiteful:
+                await eventually(stopped_first)
+                raise ValueError
+
+    @m.task
+    async def both() -> int:
+        return sum(await asyncio.gather(slow(False), slow(True)))
+
+    @m.task
+    async def broken() -> None:
+        if not mended:
+            await eventually(lambda: len(begun) == 2)
+            raise KeyError
+
+    @m.state
+    async def main() -> int:
+        async with asyncio.TaskGroup() as group:
+            total = group.create_task(both())
+            group.create_task(broken())
+        return total.result()
+
+    run = await (await start(m)).start(m)
+    with pytest.raises(RunFailed):
+        await run.result()
+    mended.append(True)
+    await run.retry()
+    assert await run.result() == 2
+
+
+@in_memory
+async def test_a_retry_frees_a_quarantined_run_and_leaves_its_compensated_failure(start, m, chores):
+    memory = Memory()
+
+    @m.task
+    async def charge() -> None:
+        chores.log.append("charge")
+        raise ValueError
+
+    @m.state
+    async def pay() -> None:
+        try:
+            await charge()
+        finally:
+            await chores.note("refund")
+
+    @m.state
+    async def linger() -> None:
+        await wait("go")
+
+    async with Runtime(m, store=MemoryStore(memory)) as first:
+        await (await first.start(m, id="x")).until_waiting()
+    memory.runs["x"].row.crashes = 5
+    run = await (await start(m, store=MemoryStore(memory))).get("x")
+    await run.signal("go")
+    await reaches(run, "blocked")
+    await run.retry()
+    with pytest.raises(RunFailed):
+        await run.result()
+    assert chores.log == ["charge", "refund"]

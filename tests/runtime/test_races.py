@@ -1,6 +1,7 @@
 """A race keeps its winner through whatever asyncio puts between a call and its state, and a timeout keeps its hold."""
 
 import asyncio
+import contextlib
 
 import anyio
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from asyncflow import Retry, TaskFailed, current, fork, sleep, timeout, wait
 from asyncflow.testing import VirtualClock
 from tests.runtime.errands import Errands, failure, in_memory, redeployed, stopped
-from tests.support import forever
+from tests.support import eventually, forever, kinds
 
 
 async def awaiting(call):
@@ -263,3 +264,68 @@ async def test_a_block_that_goes_further_at_the_next_attempt_is_timed_anew(start
     await clock.advance(61)
     assert (await stopped(run)).status == "failed"
     assert (await failure(run)).type == "TimeoutError"
+
+
+@in_memory
+async def test_the_end_of_an_abandoned_call_keeps_its_place_among_deadlines(start, m, chores):
+    @m.task
+    async def slow_to_stop() -> None:
+        try:
+            await wait("never")
+        finally:
+            await sleep(20)
+
+    @m.state
+    async def main() -> None:
+        with contextlib.suppress(TimeoutError):
+            async with timeout(20):
+                with contextlib.suppress(TimeoutError):
+                    async with timeout(10):
+                        await slow_to_stop()
+                chores.log.append("the outer deadline was met")
+        await sleep(60)
+
+    await (await start(m, park_after=0, clock=VirtualClock())).run(m)
+    assert not chores.log
+
+
+@in_memory
+async def test_a_timer_that_a_retry_set_anew_does_not_beat_what_had_beaten_it(start, store, m, chores):
+    @m.state(retry=Retry(delay=0))
+    async def main() -> None:
+        async with timeout(10):
+            if chores.log == ["in time"]:
+                chores.log.append("stopped")
+                await forever()
+            await asyncio.wait([asyncio.create_task(chores.note("in time"))])
+        assert current().attempt > 1
+
+    first = await start(m, clock=VirtualClock())
+    await first.start(m, id="x")
+    await eventually(lambda: "stopped" in chores.log)
+    await first.aclose()
+    await (later := VirtualClock()).advance(60)
+    run = await (await start(m, clock=later)).get("x")
+    await run.result()
+    assert (await kinds(run)).count(("retrying", "main")) == 1
+
+
+@in_memory
+@pytest.mark.parametrize("recorded", [True, False])
+async def test_a_retry_times_a_block_anew_only_if_it_has_nothing_to_replay(start, m, recorded):
+    @m.task
+    async def step() -> None: ...
+
+    @m.state(retry=Retry(attempts=2, delay=0))
+    async def main() -> bool:
+        try:
+            async with timeout(0.5):
+                if recorded:
+                    await step()
+                await asyncio.sleep(0 if current().attempt == 1 else 1)  # as if it queued for a slot
+        except TimeoutError:
+            return False
+        assert current().attempt == 2
+        return True
+
+    assert await (await start(m)).run(m) == recorded

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from asyncflow import Machine, Retry, RunCancelled, again, child, current, fork, sleep, timeout, wait
+from asyncflow import Client, Machine, Retry, RunCancelled, RunFailed, again, child, current, fork, sleep, timeout, wait
 from asyncflow.testing import VirtualClock
 from tests.runtime.errands import Errands, failure, in_memory
+from tests.support.tapped import Tapped
 
 WAYS = ["call", "child", "child with an id", "task list", "grandchild", "children of branches", "child of a task list"]
 
@@ -209,3 +210,79 @@ async def test_a_resumed_child_repeats_no_round_and_no_branch(shape):
             return again(number + 1, after=20)
 
     await e.survives("012", machines=[kid])
+
+
+@in_memory
+async def test_a_child_that_completed_before_its_cancel_is_not_run_again_by_a_retry(start, m, chores):
+    worker, worked = Machine("worker"), asyncio.Event()
+
+    @worker.state
+    async def work() -> None:
+        chores.log.append("worked")
+        worked.set()
+
+    @m.state(retry=Retry(delay=0))
+    async def main() -> None:
+        call = asyncio.create_task(child(worker))
+        await worked.wait()
+        assert current().attempt > 1
+        await call
+
+    await (await start(m, worker)).run(m)
+    assert chores.log == ["worked"]
+
+
+@in_memory
+async def test_a_parent_follows_a_child_that_someone_else_retried_just_before_it(start, m, chores, store):
+    parent = Machine("parent")
+
+    @m.state
+    async def work() -> int:
+        await chores.fail_once()
+        return 7
+
+    @parent.state
+    async def main() -> int:
+        return await child(m, id="kid")
+
+    async def overtaken(id, seize):
+        if id == "kid":
+            async with Client(store()) as other:
+                await (await other.get(id)).retry()
+            chores.log.append("overtaken")
+        return await seize()
+
+    runtime = await start(parent, m, store=Tapped(store(), seize=overtaken))
+    run = await runtime.start(parent)
+    await run.until_waiting()
+    await (await runtime.get("kid")).signal("fail")
+    with pytest.raises(RunFailed):
+        await run.result()
+    await run.retry()
+    assert (await run.result(), chores.log) == (7, ["failed", "overtaken"])
+
+
+@in_memory
+async def test_a_task_on_another_list_that_was_undone_is_redone_under_new_keys(start, m, chores):
+    keys = []
+
+    @m.task(task_list="elsewhere")
+    async def book() -> None:
+        keys.append(current().idempotency_key)
+        try:
+            await sleep(0 if "failed" in chores.log and "undone" in chores.log else 999)
+        except asyncio.CancelledError:
+            await chores.note("undone")
+            raise
+
+    @m.state
+    async def main() -> None:
+        await asyncio.gather(chores.fail_once(), book())
+
+    run = await (await start(m)).start(m)
+    await run.until_waiting()
+    await run.signal("fail")
+    await failure(run)
+    await run.retry()
+    await run.result()
+    assert len(set(keys)) == 2

@@ -21,7 +21,10 @@ from asyncflow import (
     timeout,
     wait,
 )
+from asyncflow.core import records as r
+from asyncflow.stores.protocol import Mail
 from asyncflow.testing import VirtualClock
+from tests.runtime.errands import in_memory
 from tests.support import eventually, forever, kinds
 
 number = Event("number", int)
@@ -300,3 +303,17 @@ async def test_parking_is_not_a_cancel_and_records_nothing(start):
     await run.signal(number, 1)
     assert await run.result() == 1
     assert log == ["cancelled=False"]
+
+
+@in_memory
+async def test_a_signal_that_a_full_poll_left_out_is_not_folded_again_by_the_next(start, m):
+    @m.state
+    async def main() -> None:
+        await wait("never")
+
+    runtime = await start(m, park_after=999)
+    await (run := await runtime.start(m, id="x")).until_waiting()
+    first, second = (Mail(n, "x", 0.0, r.encode(r.Signalled("go", b"%d" % n)), None) for n in (101, 102))
+    for poll in ([first, second], [first], [second]):
+        runtime._worker.table.runs["x"].receive(poll, 0.0)
+    assert [event.value["value"] async for event in run.history() if event.kind == "signalled"] == [101, 102]
