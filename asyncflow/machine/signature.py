@@ -146,6 +146,8 @@ class Signature:
         values: list[Any] = []
         forms = [*map(self.form, self._slots(args, keywords))] if keywords or self._rest else self._leading
         try:
+            if len(args) == 1:
+                return [forms[0].decode(args[0])]
             for arg in args:
                 values.append(forms[len(values)].decode(arg))
         except EncodingError as error:

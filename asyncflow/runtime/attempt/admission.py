@@ -17,6 +17,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from asyncflow.machine.signature import Signature
 from asyncflow.reactors.engine import Slot
 from asyncflow.runtime.run.run import OwnedRun
@@ -24,33 +26,40 @@ from asyncflow.runtime.shared.limits import Gate
 from asyncflow.runtime.shared.time_limits import TimeLimit
 
 
-class Admission:
-    waits_for_limit = waits_for_slot = _was_spare = False
-    _gate: Gate | None = None
-    _work = ""
-    """The attempt's idempotency key, if it may run on a thread."""
+class Admission(msgspec.Struct, gc=False, eq=False):
+    """There is one for each attempt, so the garbage collector is spared them. An attempt's end breaks its circles."""
 
-    def __init__(self, run: OwnedRun, signature: Signature, lender: Admission | None) -> None:
-        self._run, self._signature, self._lender = run, signature, lender
-        self.pool_slot: Slot | None = None
-        self.time_limit: TimeLimit | None = None
-        self._awaiting = 0
-        """How many durable calls the attempt's tasks await."""
-        self._has_slot = self._has_spare = self._is_over = False
-        self._borrowers: deque[asyncio.Future[None]] | None = None
+    _run: OwnedRun
+    _signature: Signature
+    _lender: Admission | None
+    pool_slot: Slot | None = None
+    time_limit: TimeLimit | None = None
+    waits_for_limit: bool = False
+    waits_for_slot: bool = False
+    _gate: Gate | None = None
+    _awaiting: int = 0
+    """How many durable calls the attempt's tasks await."""
+    _has_slot: bool = False
+    _has_spare: bool = False
+    _was_spare: bool = False
+    _is_over: bool = False
+    _borrowers: deque[asyncio.Future[None]] | None = None
 
     def enter_at_once(self) -> bool:
         """The commonest case, which needs no await."""
         if self._signature.on_loop and not self._signature.gated:
-            lender = self._lender
-            self._has_slot = lender._lend() if lender and lender._has_spare else self._run.services.slots.take()
+            if (lender := self._lender) is not None and lender._has_spare:
+                self._has_slot, lender._has_spare, lender._was_spare = True, False, False
+            else:
+                self._has_slot = self._run.services.slots.take()
         return self._has_slot
 
     async def enter(self, limit_key: Callable[[], bytes], work: Callable[[], str]) -> None:
-        if not self._signature.on_loop:
-            self._work = work()
+        """`work` gives the attempt's idempotency key."""
         if self._signature.gated:
             await self._pass_gate(limit_key())
+        if thread := self._run.services.pools.lingering_at(work):
+            await asyncio.shield(thread)
         await self._take_slots(self._lender)
 
     def decline_loan(self) -> None:
@@ -88,8 +97,6 @@ class Admission:
     async def _take_slots(self, lender: Admission | None) -> None:
         services, slot = self._run.services, None
         if not self._signature.on_loop:
-            if thread := services.pools.lingering.get(self._work):
-                await asyncio.shield(thread)
             slot = await services.pools.pool_for(self._signature).slot()
         self.waits_for_slot = True
         try:
@@ -116,9 +123,8 @@ class Admission:
 
     # Lending.
 
-    def _lend(self) -> bool:
+    def _lend(self) -> None:
         self._has_spare = self._was_spare = False
-        return True
 
     async def _borrow(self) -> None:
         if self._has_spare:
@@ -158,7 +164,10 @@ class Admission:
             self.pool_slot = None
         if self._has_slot:
             self._has_slot = False
-            self._keep()
+            if self._borrowers:
+                self._keep()
+            else:
+                self._has_spare = True
             if not lend:
                 self.return_spare()
 
@@ -199,12 +208,15 @@ class Admission:
             lender = self._lender
             if lender is None or lender._has_slot or lender._has_spare or lender._is_over:
                 self._run.services.slots.release()
-            else:
+            elif lender._borrowers:
                 lender._keep()
+            else:
+                lender._has_spare = True
 
-    def leave_gate(self) -> None:
+    def leave_gate(self, work: Callable[[], str] | None = None) -> None:
+        """With `work`, the place is kept until any thread that is still at that work has ended."""
         if (gate := self._gate) is not None:
-            thread = self._run.services.pools.lingering.get(self._work)
-            gate.leave() if thread is None else thread.add_done_callback(lambda _: gate.leave())
+            thread = work and self._run.services.pools.lingering_at(work)
+            thread.add_done_callback(lambda _: gate.leave()) if thread else gate.leave()
             self._gate = None
             self._run.unpin()

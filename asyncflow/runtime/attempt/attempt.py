@@ -76,16 +76,18 @@ class Attempt(Scope):
         self.depth = 0 if parent is None else parent.depth + 1
         self.signature, self._ended, self._tag, self._shared = signature, ended, tag, shared
         self.seat = self.lender = Admission(run, signature, None if parent is None else parent.lender)
-        self.task = self.calls = self.pending = None
+        self.task = self.calls = self.pending = self.ambient = None
         self._cancellation: Cancellation | None = None
 
     def start(self, context: contextvars.Context | None = None) -> None:
-        self.task = self.run.scheduler.spawn(self.node.path, self, self._execute(), context)
+        """It runs in a copy of the context, as does each attempt that follows it."""
+        context = self._context = contextvars.copy_context() if context is None else context
+        self.task = self.run.scheduler.spawn(self.node.path, self, self._execute(), context.copy())
 
     async def _execute(self) -> None:
         run, node, signature, admission = self.run, self.node, self.signature, self.seat
         services = run.services
-        self.phase, self._context = QUEUED, contextvars.copy_context()
+        self.phase = QUEUED
         value = error = observed = None
         try:
             if node.failures or node.round or node.cancelled or services.committer.queued > services.tuning.queue_bytes:
@@ -102,8 +104,7 @@ class Attempt(Scope):
                 await run.permit(node, self._arguments)
             self.phase = RUNNING
             CONTEXT.set(self)
-            if (ambient := sys.exception()) is not None:
-                self.ambient = ambient
+            self.ambient = sys.exception()
             if services.telemetry is not None:
                 carrier = None if self.parent else run.state.trace or {}
                 observed = services.telemetry.attempt_began(run.plan.name, signature.name, self, carrier)
@@ -141,7 +142,7 @@ class Attempt(Scope):
             # The first refers to this frame, and the others to this attempt.
             error = calls = self.task = self.calls = self.pending = None
             if signature.gated:
-                admission.leave_gate()
+                admission.leave_gate(self._key_of_work)
 
     async def _prepare(self) -> None:
         run, node = self.run, self.node

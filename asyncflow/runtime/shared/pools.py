@@ -1,7 +1,7 @@
 """Where functions run that do not run on the loop: the runtime's pools, and its own threads."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from asyncflow.errors import PoolError
@@ -15,7 +15,7 @@ class Pools:
     def __init__(self, named: Mapping[str, ReactorPool[Any]]) -> None:
         self._named = named
         self._threads = ReactorPool.synchronous(SimpleReactor(THREADS))
-        self.lingering: dict[str, asyncio.Future[None]] = {}
+        self._lingering: dict[str, asyncio.Future[None]] = {}
         """The ends of threads that have outlived their attempts, by idempotency key."""
 
     def pool_for(self, signature: Signature) -> ReactorPool[Any]:
@@ -26,8 +26,12 @@ class Pools:
         return self._threads if signature.pool is None else self._named[signature.pool]
 
     def linger(self, key: str, ended: asyncio.Future[None]) -> None:
-        self.lingering[key] = ended
-        ended.add_done_callback(lambda _: self.lingering.pop(key, None))
+        self._lingering[key] = ended
+        ended.add_done_callback(lambda _: self._lingering.pop(key, None))
+
+    def lingering_at(self, key: Callable[[], str]) -> asyncio.Future[None] | None:
+        """The key is worked out only if need be."""
+        return self._lingering.get(key()) if self._lingering else None
 
     async def aclose(self) -> None:
         """Only the threads are the runtime's own to close."""

@@ -122,7 +122,7 @@ class Resident(OwnedRun):
             elif (signature := self.plan.find(node.task)) is None:
                 self.block(self.plan.lacks(node.task))
             else:
-                Attempt(self, self.operations, node, None, signature, None).start(services.context.copy())
+                Attempt(self, self.operations, node, None, signature, None).start(services.context)
 
     async def _fire_in_turns(self, paths: list[str]) -> None:
         for start in range(0, len(paths), _FIRED_AT_ONCE):

@@ -127,7 +127,7 @@ class Join:
             branch = self._recorded.popleft()
             # After a failure, only branches that had begun go on to their end.
             if branch.cancelled or not halted or (branch.children and not self._barrier.reached):
-                self._launch(branch, branch.path.startswith(ADDED, len(self._prefix)))
+                self._launch([branch], branch.path.startswith(ADDED, len(self._prefix)))
 
     def pull(self) -> None:
         """Record what the source has read, and begin its branches."""
@@ -136,24 +136,25 @@ class Join:
             return
         first = barrier.pulled
         self._run.record(pulled)
-        for number in range(first, barrier.pulled):
-            self._launch(nodes[f"{prefix}{number}"], False)
+        self._launch([nodes[f"{prefix}{number}"] for number in range(first, barrier.pulled)], False)
 
     def _admit(self, count: int) -> None:
         first = self._barrier.admitted
         self._run.record(r.Pulled(self._node.path, [], False, count))
-        for number in range(first, self._barrier.admitted):
-            self._launch(self._run.state.nodes[f"{self._prefix}{ADDED}{number}"], True)
+        nodes, prefix = self._run.state.nodes, self._prefix + ADDED
+        self._launch([nodes[f"{prefix}{number}"] for number in range(first, self._barrier.admitted)], True)
 
-    def _launch(self, branch: Node, added: bool) -> None:
-        run, source, is_own = self._run, self._source, branch.task == self._node.task
-        signature = self._signature if is_own else run.plan.find(branch.task)
-        if signature is None:
-            run.block(run.plan.lacks(branch.task))
-        elif not run.has_left:
-            tag, shared = "" if is_own else signature.name, () if added else self._node.args or ()
-            self._running += 1
-            Attempt(run, source.operations, branch, source, signature, self._branch_ended, tag, shared).start()
+    def _launch(self, branches: list[Node], added: bool) -> None:
+        run, source, ended, context = self._run, self._source, self._branch_ended, contextvars.copy_context()
+        task, shared = self._node.task, () if added else self._node.args or ()
+        for branch in branches:
+            signature = self._signature if branch.task == task else run.plan.find(branch.task)
+            if signature is None:
+                run.block(run.plan.lacks(branch.task))
+            elif not run.has_left:
+                tag = "" if branch.task == task else signature.name
+                self._running += 1
+                Attempt(run, source.operations, branch, source, signature, ended, tag, shared).start(context)
 
     # Their ends, and its own.
 
