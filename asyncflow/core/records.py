@@ -52,6 +52,11 @@ class Occurrence(Stored):
     part: int = 0
     """Tells apart the events that one record raises."""
 
+    @property
+    def is_compound(self) -> bool:
+        """Whether its value is a list or an object, and so may be completed."""
+        return self.value is not None and self.value[:1] in b"[{"
+
     def is_same(self, other: "Occurrence") -> bool:
         """Its value may have been completed in between."""
         return self.seq == other.seq and self.part == other.part

@@ -202,7 +202,8 @@ class MemoryStore:
             run.refusers, run.refusal = tuple(filter(refusers.__contains__, self._memory.offers)), op.reason
         if op.release:
             row.owner, row.epoch = None, row.epoch + 1
-        self._set_due(row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
+        if run.inbox or op.due is not None or row.due is not None:
+            self._set_due(row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
         if refuses:
             self._offer(run)
         if op.status in ENDED:

@@ -36,11 +36,7 @@ def complete(run: OwnedRun, node: Node, signature: Signature) -> bool:
     """Record what reading a state's needs would add to them. Whether the state must wait for that to be durable."""
     for slot, name in enumerate(node.needs if node.looped is None else (), len(node.args or ())):
         occurrence = run.state.first[name]
-        if (
-            occurrence.value
-            and occurrence.value[0] in b"[{"
-            and signature.accepts(len(node.args or ()) + len(node.needs))
-        ):
+        if occurrence.is_compound and signature.accepts(len(node.args or ()) + len(node.needs)):
             run.complete(name, occurrence, signature.form(slot).annotation)
     return run.completed_at > run.journal.stored
 

@@ -16,9 +16,12 @@ from asyncflow.runtime.replay.calls import Calls
 
 
 def call(scope: Scope, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call:
-    calls, signature, keywords = scope.calls or scope.open_calls(), scope.run.plan.signature(task), tuple(kwargs)
-    signature.check(len(args), keywords)
-    encoded = signature.encode(args) + signature.encode_keywords(kwargs) if kwargs else signature.encode(args)
+    calls, signature = scope.calls or scope.open_calls(), scope.run.plan.signature(task)
+    if kwargs or len(args) != signature.required or signature.needs_keywords:
+        signature.check(len(args), keywords := tuple(kwargs))
+        encoded = signature.encode(args) + signature.encode_keywords(kwargs)
+    else:
+        encoded, keywords = signature.encode(args), ()
     called = r.Called(calls.reserve(signature.name, key), signature.name, encoded, keywords, task.harmless)
     return calls.promise(called.path, _call(scope, calls, signature, called, key is None))
 

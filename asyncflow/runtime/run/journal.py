@@ -163,8 +163,11 @@ class Journal:
             self._committer.mark(self, 0)
         else:
             status, reason, release = self.status, self._reason, self._release
-            append = Append(self._id, self._epoch, self.stored, batches, status, reason, release, self.due)
-            append.local, append.forgive = self._local, self._forgive
+            append = Append(
+                self._id, self._epoch, self.stored, batches, status, reason, release, self.due, local=self._local
+            )
+            if self._forgive:
+                append.forgive = True
             self._marked = self._has_news = self._forgive = False
         if self._read:
             append.read = _up_to(self._read, seq)

@@ -148,10 +148,11 @@ class OwnedRun(abc.ABC):
         state, kind = self.state, type(record)
         apply(state, record)
         self.journal.add(record, kind not in _NOT_URGENT)
-        if kind is r.Looped and node is not None and not node.parent:
-            self.journal.forgive()  # a new round needs nothing of the code that ran the last
-        if then is not None and node is not None:
-            then(node, record)
+        if node is not None:
+            if kind is r.Looped and not node.parent:
+                self.journal.forgive()  # a new round needs nothing of the code that ran the last
+            if then is not None:
+                then(node, record)
         agenda = state.agenda
         if (agenda.ready or agenda.matchable or agenda.cancelled or not state.active) and not self._reacting:
             self._react()
@@ -402,8 +403,9 @@ class OwnedRun(abc.ABC):
 
     def _close(self, closed: r.Closed) -> None:
         for name, output in closed.outputs.items() if closed.single else ():
-            self.complete(name, output, self.plan.output)
-            closed.outputs[name] = self.state.first[name]
+            if output.is_compound:
+                self.complete(name, output, self.plan.output)
+                closed.outputs[name] = self.state.first[name]
         self.closed, self.is_news = closed, closed.failure is None or not self.state.closed_as_failed
         self.record(closed)
         reason = None if closed.failure is None else storable(str(closed.failure.as_error()), 2000)
