@@ -32,6 +32,8 @@ class Tuning:
 
     most_waiting: int = 2000
     """Waiting runs to keep in memory. Past this the oldest park early."""
+    pinned_seconds: float = 2.0
+    """Between looks at a waiting run that could not park."""
     window: int = 1000
     """The least number of branches that a fork with no `limit` keeps in progress."""
     wide_fork: int = 100

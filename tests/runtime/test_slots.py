@@ -103,7 +103,7 @@ async def futures(stack, request):
 
 
 async def httpx_pool(stack, request):
-    client = await stack.enter_async_context(served_client(limits=httpx.Limits(max_connections=1), timeout=None))
+    client = await stack.enter_async_context(served_client(limits=httpx.Limits(max_connections=1), timeout=1))
     return lambda: client.stream("GET", "/")
 
 

@@ -164,12 +164,6 @@ class PgBouncer(_Server):
 def tuned(url, **tuning):
     """The store at that URL, with other intervals than its usual ones."""
     from asyncflow.stores.postgres import PostgresStore
-    from asyncflow.stores.postgres.address import Address
     from asyncflow.tuning import Tuning
 
-    class Tuned(PostgresStore):
-        def __init__(self):
-            super().__init__(url)
-            self._address = Address.parse(url, Tuning(**tuning))
-
-    return Tuned()
+    return PostgresStore(url, tuning=Tuning(**tuning))

@@ -7,6 +7,7 @@ keeps the run in memory.
 import asyncio
 import gc
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
@@ -28,6 +29,8 @@ _LOCKS = (
     "CapacityLimiter.acquire",
     "MemoryObjectReceiveStream.receive",
 )
+_POOLS = re.compile(r"wait_for_\w*connection$")
+"""Where HTTP clients queue. Their pools are built on bare events and futures."""
 
 
 def awaited_by(task: asyncio.Future[Any] | None) -> asyncio.Future[Any] | None:
@@ -58,13 +61,15 @@ def handled_by(task: asyncio.Task[Any] | None) -> list[BaseException]:
 
 
 def is_locked_out(task: asyncio.Task[Any], has_timer: bool) -> bool:
-    """Whether it waits for a lock, a semaphore, a condition or a queue, of asyncio's or anyio's.
+    """Whether it waits for a lock, a semaphore, a condition or a queue of asyncio's or anyio's, or for a connection.
 
     If no timer can end its wait, so it does when it is acquiring anything else or entering any `async with`.
     """
     for _, frame in _steps(task):
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
         if module.startswith(("asyncio.", "anyio.")) and function.startswith(_LOCKS):
+            return True
+        if _POOLS.search(function):
             return True
         if not has_timer and frame.f_code.co_name.lstrip("_").startswith(("aenter", "acquire")):
             return True

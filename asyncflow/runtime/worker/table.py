@@ -17,7 +17,6 @@ from asyncflow.runtime.worker.resident import Resident
 
 _FEW = 64
 """With more timers and tasks than this, runs park together at the next tick, so that those are looked over once."""
-_PINNED_SECONDS = 2.0
 _PINNED_AT_ONCE = 200
 
 
@@ -163,12 +162,12 @@ class RunTable:
         self.check_unsettled()
         if not self._services.slots.free:
             self._free_slots()
-        now = time.monotonic()
+        now, interval = time.monotonic(), self._services.tuning.pinned_seconds
         for id in _since(self._waiting, now - self._services.settings.park_after, len(self._waiting)):
             self._park_soon(self.runs[id])
-        for id in _since(self._pinned, now - _PINNED_SECONDS, _PINNED_AT_ONCE):
+        for id in _since(self._pinned, now - interval, _PINNED_AT_ONCE):
             self._park_soon(self.runs[id])
-        if now > self._looked_at + _PINNED_SECONDS:
+        if now > self._looked_at + interval:
             self._watch_those_that_may_stir(now)
         self.park()
 

@@ -39,6 +39,7 @@ from asyncflow.stores.protocol import (
     Transaction,
     Work,
 )
+from asyncflow.tuning import DEFAULT, Tuning
 
 _READERS = 3
 _MIGRATING_SECONDS = 60.0
@@ -62,8 +63,8 @@ class PostgresStore:
     _machines: Collection[str] = ()
     _leftovers = _enrolled = False
 
-    def __init__(self, url: str, create: bool = True) -> None:
-        self._address, self._create = Address.parse(url), create
+    def __init__(self, url: str, create: bool = True, tuning: Tuning = DEFAULT) -> None:
+        self._address, self._create = Address.parse(url, tuning), create
         self._lease: Lease | None = None
         self._open = False
         self._last_failure = -math.inf
