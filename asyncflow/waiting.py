@@ -32,17 +32,21 @@ def resolve(future: asyncio.Future[None]) -> None:
 
 
 class Slots:
-    """A first-come, first-served semaphore.
+    """A semaphore that serves the lowest rank first, and within a rank whoever came first.
 
     Unlike asyncio's, it can be taken without a coroutine, and releasing many in one turn of the loop
     costs no more for each than releasing one.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, ranks: int = 1) -> None:
         self.served = 0
         """How many have been handed to those who waited."""
         self.free = count
-        self._queue: deque[asyncio.Future[None]] = deque()
+        self._queues: list[deque[asyncio.Future[bool]]] = [deque() for _ in range(ranks)]
+        self._may_have_waiters = False
+
+    def is_wanted(self, rank: int) -> bool:
+        return bool(self._queues[rank])
 
     def take(self) -> bool:
         """Take one if it is free. Nobody is waiting then."""
@@ -51,20 +55,21 @@ class Slots:
         self.free -= 1
         return True
 
-    async def acquire(self, lenders: deque[asyncio.Future[None]] | None = None) -> None:
-        """The caller also joins `lenders`, a queue whose keeper may hand it a slot of its own first."""
+    async def acquire(self, rank: int = 0, lenders: deque[asyncio.Future[bool]] | None = None) -> bool:
+        """The caller also joins `lenders`, a queue whose keeper may hand it a slot first. Gives True if so."""
         if self.free:
             self.free -= 1
-            return
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        for queue in (self._queue,) if lenders is None else (self._queue, lenders):
+            return False
+        turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._may_have_waiters = True
+        for queue in (self._queues[rank],) if lenders is None else (self._queues[rank], lenders):
             queue.append(turn)
             if len(queue) % _TIDY == 0 and queue[len(queue) // 2].done():
                 waiting = [each for each in queue if not each.done()]
                 queue.clear()
                 queue += waiting
         try:
-            await turn
+            return await turn
         except asyncio.CancelledError:
             if not turn.cancelled():
                 self.release()
@@ -77,9 +82,12 @@ class Slots:
         self.release()
 
     def release(self) -> None:
-        while self._queue:
-            if not (turn := self._queue.popleft()).done():
-                turn.set_result(None)
-                self.served += 1
-                return
+        if self._may_have_waiters:
+            for queue in self._queues:
+                while queue:
+                    if not (turn := queue.popleft()).done():
+                        turn.set_result(False)
+                        self.served += 1
+                        return
+            self._may_have_waiters = False
         self.free += 1

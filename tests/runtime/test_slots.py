@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 from datetime import UTC, datetime, timedelta
 
 import anyio
@@ -103,7 +104,7 @@ async def futures(stack, request):
 
 
 async def httpx_pool(stack, request):
-    client = await stack.enter_async_context(served_client(limits=httpx.Limits(max_connections=1), timeout=1))
+    client = await stack.enter_async_context(served_client(limits=httpx.Limits(max_connections=1), timeout=60))
     return lambda: client.stream("GET", "/")
 
 
@@ -387,3 +388,49 @@ async def test_a_deadline_does_not_overtake_an_outcome_that_waits_for_a_slot(sta
     async with Client(store()) as client:
         await (await client.start(m, id="x")).signal("go", "in time")
     assert (await (await start(m, concurrency=1)).run(m, id="x"))["main"] == "in time"
+
+
+@pytest.mark.parametrize("shape", ["flat", "steps", "nested", "threads"])
+@pytest.mark.parametrize("concurrency", [4, 1000])
+async def test_a_small_run_does_not_queue_behind_a_wide_fork(start, m, shape, concurrency):
+    small, begun = Machine("small"), []
+
+    @m.task
+    async def leaf(n: int) -> None:
+        begun.append(n)
+        await asyncio.sleep(0.01 + n % 50 / 1000 * (concurrency > 4))
+
+    @m.task
+    def threaded(n: int) -> None:
+        begun.append(n)
+        time.sleep(0.02)
+
+    @m.task
+    async def steps(n: int) -> None:
+        for each in range(n, n + 100_000):
+            await leaf(each)
+
+    @m.task
+    async def nested(n: int) -> None:
+        await fork(leaf, range(n, n + 100_000))
+
+    @m.state
+    async def wide() -> None:
+        await fork({"flat": leaf, "steps": steps, "nested": nested, "threads": threaded}[shape], range(100_000))
+
+    @small.task
+    def step() -> int:
+        return len(begun)
+
+    @small.state
+    async def main() -> int:
+        before = len(begun)
+        return [await step() for _ in range(3)][-1] - before
+
+    runtime = await start(m, small, concurrency=concurrency, grace=0)
+    await runtime.start(m)
+    await eventually(lambda: len(begun) > 2 * concurrency)
+    overtaken_by = await runtime.run(small)
+    if shape == "threads":
+        assert overtaken_by < 900  # at the back of the queue, each of its steps would follow 1,000
+    assert len(begun) < 90_000

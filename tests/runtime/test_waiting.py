@@ -1,6 +1,7 @@
 """Signals, timers and parking. Each test runs with runs kept in memory and with runs parked at once."""
 
 import asyncio
+import collections
 import functools
 from datetime import datetime, timedelta
 
@@ -14,6 +15,7 @@ from asyncflow import (
     Retry,
     RunFailed,
     RunFinished,
+    Runtime,
     WaitTimeout,
     current,
     fork,
@@ -317,3 +319,46 @@ async def test_a_signal_that_a_full_poll_left_out_is_not_folded_again_by_the_nex
     for poll in ([first, second], [first], [second]):
         runtime._worker.table.runs["x"].receive(poll, 0.0)
     assert [event.value["value"] async for event in run.history() if event.kind == "signalled"] == [101, 102]
+
+
+async def test_a_run_that_is_dear_to_rerun_is_not_parked_at_every_sleep():
+    m, passes = Machine("m"), collections.Counter()
+
+    def items():
+        for n in range(1000):
+            passes["items"] += 1
+            yield n
+
+    @m.task
+    async def nap(n: int) -> None:
+        await sleep(3600)
+
+    @m.state
+    async def poll() -> None:
+        for _ in range(500):
+            passes["rounds"] += 1
+            await sleep(3600)
+
+    @m.state(needs=poll)
+    async def drip(_: None) -> None:
+        await fork(nap, items(), limit=10)
+
+    async with Runtime(m, store="memory://", clock=VirtualClock()) as runtime:
+        await runtime.run(m)
+    assert 500 < passes["rounds"] < 6000 and 1000 < passes["items"] < 2000
+
+
+async def test_a_run_that_is_dear_to_rerun_parks_in_the_end(start):
+    m, left = Machine("m"), asyncio.Event()
+
+    @m.state
+    async def main() -> None:
+        for _ in range(250):
+            await sleep(0)
+        try:
+            await wait("never")
+        finally:
+            left.set()
+
+    await (await start(m, park_after=0.05)).start(m)
+    await left.wait()

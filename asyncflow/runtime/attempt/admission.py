@@ -8,6 +8,9 @@
 While it awaits a durable call it gives up the second, and its clock stands still. It lends its slot to the tasks and
 branches that it awaits, and has it back after them, so whoever holds a lock across a call can always go on. It returns
 the slot while it awaits a timer, an event or a child run, and when nothing beneath it has a use for the loan.
+
+Only one slot is lent at a time, and the rest go back to the worker's queue. That serves first whatever is outside any
+fork and has nobody to borrow from. A fork gives up even its loans for those, so a small run never queues behind it.
 """
 
 from __future__ import annotations
@@ -23,7 +26,10 @@ from asyncflow.machine.signature import Signature
 from asyncflow.reactors.engine import Slot
 from asyncflow.runtime.run.run import OwnedRun
 from asyncflow.runtime.shared.limits import Gate
+from asyncflow.runtime.shared.services import SLOT_RANKS
 from asyncflow.runtime.shared.time_limits import TimeLimit
+
+_OUTSIDE_FORKS, _GOING_ON, _BEGINNING = range(SLOT_RANKS)
 
 
 class Admission(msgspec.Struct, gc=False, eq=False):
@@ -32,6 +38,7 @@ class Admission(msgspec.Struct, gc=False, eq=False):
     _run: OwnedRun
     _signature: Signature
     _lender: Admission | None
+    in_fork: bool
     pool_slot: Slot | None = None
     time_limit: TimeLimit | None = None
     waits_for_limit: bool = False
@@ -42,14 +49,17 @@ class Admission(msgspec.Struct, gc=False, eq=False):
     _has_slot: bool = False
     _has_spare: bool = False
     _was_spare: bool = False
+    _has_lent: bool = False
+    _has_borrowed: bool = False
     _is_over: bool = False
-    _borrowers: deque[asyncio.Future[None]] | None = None
+    _borrowers: deque[asyncio.Future[bool]] | None = None
 
     def enter_at_once(self) -> bool:
         """The commonest case, which needs no await."""
         if self._signature.on_loop and not self._signature.gated:
             if (lender := self._lender) is not None and lender._has_spare:
-                self._has_slot, lender._has_spare, lender._was_spare = True, False, False
+                self._has_slot = self._has_borrowed = lender._has_lent = True
+                lender._has_spare = lender._was_spare = False
             else:
                 self._has_slot = self._run.services.slots.take()
         return self._has_slot
@@ -97,10 +107,17 @@ class Admission(msgspec.Struct, gc=False, eq=False):
     async def _take_slots(self, lender: Admission | None) -> None:
         services, slot = self._run.services, None
         if not self._signature.on_loop:
-            slot = await services.pools.pool_for(self._signature).slot()
+            pool = services.pools.pool_for(self._signature)
+            async with self._run.turnstile(pool):
+                slot = await pool.slot()
         self.waits_for_slot = True
         try:
-            await (services.slots.acquire() if lender is None else lender._borrow())
+            if lender is None:
+                await services.slots.acquire(_OUTSIDE_FORKS)
+            elif lender is self:
+                await self._borrow(_GOING_ON if self.in_fork else _OUTSIDE_FORKS)
+            else:
+                self._has_borrowed = await lender._borrow(_BEGINNING)
         except BaseException:
             if slot is not None:
                 slot.release()
@@ -126,19 +143,22 @@ class Admission(msgspec.Struct, gc=False, eq=False):
     def _lend(self) -> None:
         self._has_spare = self._was_spare = False
 
-    async def _borrow(self) -> None:
+    async def _borrow(self, rank: int) -> bool:
+        """Whether the slot is this one's, and not the worker's."""
         if self._has_spare:
             self._lend()
-            return
+            self._has_lent = True
+            return True
         if self._borrowers is None:
             self._borrowers = deque()
-        await self._run.services.slots.acquire(self._borrowers)
+        return await self._run.services.slots.acquire(rank, self._borrowers)
 
     def _keep(self) -> None:
         """Hold a slot for the next to need it: a borrower that is waiting, one that is about to, or itself."""
         while self._borrowers:
             if not (turn := self._borrowers.popleft()).done():
-                turn.set_result(None)
+                turn.set_result(True)
+                self._has_lent = True
                 return
         self._has_spare = True
 
@@ -163,7 +183,7 @@ class Admission(msgspec.Struct, gc=False, eq=False):
             self.pool_slot.release()
             self.pool_slot = None
         if self._has_slot:
-            self._has_slot = False
+            self._has_slot = self._has_lent = False
             if self._borrowers:
                 self._keep()
             else:
@@ -203,11 +223,17 @@ class Admission(msgspec.Struct, gc=False, eq=False):
         if self.pool_slot is not None:
             self.pool_slot.release()
             self.pool_slot = None
+        lender = self._lender
+        if lender is not None and lender._is_over:
+            lender = None
+        if lender is not None and self._has_borrowed:
+            lender._has_lent = False
         if self._has_slot or self._has_spare:
             self._has_slot = self._has_spare = False
-            lender = self._lender
-            if lender is None or lender._has_slot or lender._has_spare or lender._is_over:
-                self._run.services.slots.release()
+            slots = self._run.services.slots
+            is_wanted = not slots.free and self.in_fork and slots.is_wanted(_OUTSIDE_FORKS)
+            if is_wanted or lender is None or lender._has_slot or lender._has_spare or lender._has_lent:
+                slots.release()
             elif lender._borrowers:
                 lender._keep()
             else:

@@ -75,7 +75,11 @@ class Attempt(Scope):
         self.run, self.operations, self.node, self.parent = run, operations, node, parent
         self.depth = 0 if parent is None else parent.depth + 1
         self.signature, self._ended, self._tag, self._shared = signature, ended, tag, shared
-        self.seat = self.lender = Admission(run, signature, None if parent is None else parent.lender)
+        if parent is None:
+            self.seat = self.lender = Admission(run, signature, None, False)
+        else:
+            lender = parent.lender
+            self.seat = self.lender = Admission(run, signature, lender, node.kind == BRANCH or lender.in_fork)
         self.task = self.calls = self.pending = self.ambient = None
         self._cancellation: Cancellation | None = None
 

@@ -38,6 +38,7 @@ from asyncflow.runtime.run.timers import START, Timers
 from asyncflow.runtime.run.windows import ForkWindows
 from asyncflow.runtime.shared.services import Services
 from asyncflow.stores.protocol import Checkpoint, Status
+from asyncflow.waiting import Slots
 
 
 class Phase(enum.Enum):
@@ -58,6 +59,7 @@ _NOT_URGENT = frozenset([r.Declared, r.Assigned, r.Called, r.Forked, r.Pulled, r
 _NARROW = 32
 """A run with more than this in progress is costly to look over, and to rerun, so it is slower to rest and park."""
 _TURNS_TO_REST = 16
+_QUEUED_AT_A_POOL = 32
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -272,6 +274,16 @@ class OwnedRun(abc.ABC):
 
     @functools.cached_property
     def _windows(self) -> dict[int, ForkWindows]:
+        return {}
+
+    def turnstile(self, pool: object) -> Slots:
+        """Only so many of its attempts queue at a pool at a time, so that other runs get their turns."""
+        if pool not in self._turnstiles:
+            self._turnstiles[pool] = Slots(_QUEUED_AT_A_POOL)
+        return self._turnstiles[pool]
+
+    @functools.cached_property
+    def _turnstiles(self) -> dict[object, Slots]:
         return {}
 
     def watch_child(self, id: str, callback: Callable[[r.Closed | None], None]) -> None:

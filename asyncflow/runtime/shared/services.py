@@ -14,6 +14,8 @@ from asyncflow.runtime.shared.settings import Settings
 from asyncflow.runtime.shared.time_limits import TimeLimits
 from asyncflow.waiting import Slots
 
+SLOT_RANKS = 3
+
 
 class Services:
     def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings, limits: bool = True) -> None:
@@ -25,7 +27,7 @@ class Services:
         self.store, self.committer = connection.store, connection.committer
         self.telemetry, self.tuning = connection.telemetry, connection.tuning
         self.slots, self.gates, self.pools = (
-            Slots(settings.concurrency),
+            Slots(settings.concurrency, SLOT_RANKS),
             Gates(self.clock, limits),
             Pools(settings.pools),
         )

@@ -18,6 +18,9 @@ from asyncflow.runtime.worker.resident import Resident
 _FEW = 64
 """With more timers and tasks than this, runs park together at the next tick, so that those are looked over once."""
 _PINNED_AT_ONCE = 200
+_CHEAP_RERUN = 100
+"""For each so many calls and items that its rerun would go over, a waiting run stays for `park_after` once more."""
+_MOST_REPRIEVES = 19
 
 
 class Listener(Protocol):
@@ -43,6 +46,7 @@ class RunTable:
         """Since when each waiting run has waited, oldest first."""
         self._pinned: dict[str, float] = {}
         """Waiting runs that could not park, and when that was found."""
+        self._reprieves: dict[str, int] = {}
         self._to_park: dict[Resident, None] = {}
         self._unsettled: dict[OwnedRun, None] = {}
         self._unwinding: set[Scheduler] = set()
@@ -85,7 +89,9 @@ class RunTable:
     def on_rest(self, run: OwnedRun, only_timers: bool) -> None:
         services, due, resident = self._services, run.journal.due, self.runs[run.id]
         park_after = services.settings.park_after
-        far_off = only_timers and due is not None and due - services.clock.time() > park_after
+        if reprieves := min((len(run.state.nodes) + run.state.results) // _CHEAP_RERUN, _MOST_REPRIEVES):
+            self._reprieves[run.id] = reprieves
+        far_off = only_timers and not reprieves and due is not None and due - services.clock.time() > park_after
         self.quarantine.acquit(run)
         for attempt in resident.attempts():
             attempt.seat.return_spare()
@@ -136,13 +142,13 @@ class RunTable:
     def on_wake(self, run: OwnedRun) -> None:
         self._waiting.pop(run.id, None)
         self._pinned.pop(run.id, None)
+        self._reprieves.pop(run.id, None)
 
     def on_timer(self, run: OwnedRun) -> None:
         self._listener.on_timer(run)
 
     def on_leave(self, run: OwnedRun, unwinding: bool) -> None:
-        self._waiting.pop(run.id, None)
-        self._pinned.pop(run.id, None)
+        self.on_wake(run)
         self._unsettled.pop(run, None)
         if run is self.quarantine.on_trial:
             self.quarantine.acquit(run)
@@ -164,7 +170,12 @@ class RunTable:
             self._free_slots()
         now, interval = time.monotonic(), self._services.tuning.pinned_seconds
         for id in _since(self._waiting, now - self._services.settings.park_after, len(self._waiting)):
-            self._park_soon(self.runs[id])
+            if self._reprieves.get(id):
+                self._reprieves[id] -= 1
+                del self._waiting[id]
+                self._waiting[id] = now
+            else:
+                self._park_soon(self.runs[id])
         for id in _since(self._pinned, now - interval, _PINNED_AT_ONCE):
             self._park_soon(self.runs[id])
         if now > self._looked_at + interval:
