@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
 
 from asyncflow import Retry, TaskFailed, current, fork, sleep, timeout, wait
 from asyncflow.testing import VirtualClock
+from asyncflow.tuning import Tuning
 from tests.runtime.errands import Errands, failure, in_memory, redeployed, stopped
 from tests.support import eventually, forever, kinds
 
@@ -329,3 +331,31 @@ async def test_a_retry_times_a_block_anew_only_if_it_has_nothing_to_replay(start
         return True
 
     assert await (await start(m)).run(m) == recorded
+
+
+async def test_a_handler_does_not_get_the_key_of_a_call_that_began_unrecorded_in_the_expired_block(start):
+    m, keys, began = Machine("m"), {}, asyncio.Event()
+
+    @m.task
+    async def act(what: str) -> None:
+        keys[what] = current().idempotency_key
+        if what == "charge":
+            began.set()
+            await forever()
+
+    @m.state
+    async def main() -> None:
+        try:
+            async with timeout(60):
+                await act("reserve")
+                await act("charge")
+        except TimeoutError:
+            await act("release")
+
+    first = await start(m, grace=0, tuning=Tuning(tick=60))
+    await first.start(m, id="x")
+    await began.wait()
+    await (await first.connection()).store.seize("x", 0.0)  # as after a kill, nothing more of its is stored
+    await first.aclose()
+    await (await (await start(m, clock=VirtualClock(datetime.now(UTC) + timedelta(hours=1)))).get("x")).result()
+    assert len(set(keys.values())) == 3

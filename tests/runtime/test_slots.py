@@ -434,3 +434,29 @@ async def test_a_small_run_does_not_queue_behind_a_wide_fork(start, m, shape, co
     if shape == "threads":
         assert overtaken_by < 900  # at the back of the queue, each of its steps would follow 1,000
     assert len(begun) < 90_000
+
+
+async def test_a_holder_goes_on_after_its_fork_has_given_its_loan_to_a_rival(start, m):
+    lock, inside, go = asyncio.Lock(), asyncio.Event(), asyncio.Event()
+
+    @m.task
+    async def leaf(n: int) -> None:
+        inside.set()
+        await go.wait()
+
+    @m.state
+    async def holder() -> None:
+        async with lock:
+            await fork(leaf, range(3))
+
+    @m.state(needs="rival may begin")
+    async def rival(_: None) -> None:
+        async with lock:
+            pass
+
+    run = await (await start(m, concurrency=1, tuning=BRISK)).start(m)
+    await inside.wait()
+    await run.signal("rival may begin")
+    await asyncio.sleep(0.05)  # for the rival to queue, which nothing shows
+    go.set()
+    await run.result()

@@ -140,6 +140,11 @@ class Admission(msgspec.Struct, gc=False, eq=False):
 
     # Lending.
 
+    @property
+    def is_loan_lost(self) -> bool:
+        """Its caller has no slot out on loan that could come its way."""
+        return self._lender is not None and not self._lender._has_lent
+
     def _lend(self) -> None:
         self._has_spare = self._was_spare = False
 

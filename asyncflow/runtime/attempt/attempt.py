@@ -293,7 +293,7 @@ class Attempt(Scope):
     def is_waiting_midway(self) -> bool:
         """Whether it, or its caller, has begun and so may hold a lock, and cannot go on until another frees a slot."""
         if self.phase is not RUNNING:
-            return self.seat.waits_for_slot and (self.node.kind == CALL or self.depth > 2)
+            return self.seat.waits_for_slot and (self.node.kind == CALL or self.depth > 2 or self.seat.is_loan_lost)
         return self.seat.waits_for_slot or (self.calls is not None and self.calls.awaits_child())
 
     def yield_slot_if_locked_out(self, has_timer: bool) -> None:

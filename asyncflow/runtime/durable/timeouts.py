@@ -52,6 +52,7 @@ class Timeout:
     def _expire(self, future: asyncio.Future[Any]) -> None:
         if self._inside and not future.cancelled():
             self._replaying.close()
+            self._calls.about_to_expire(self._task)
             self._timeout.reschedule(0)
             self._run.services.loop.call_soon(self._note_expiry)  # just after that has cancelled the block
 

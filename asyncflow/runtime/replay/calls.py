@@ -56,6 +56,8 @@ class Calls:
     _busy = 0
     """Things that keep it from resting, though its tasks seem to wait."""
     _comparing = _held = 0
+    _held_call: r.Opening | None = None
+    """A new call that the caller's own task is waiting to begin."""
 
     def __init__(self, caller: Caller) -> None:
         self.closed = False
@@ -143,7 +145,8 @@ class Calls:
             if self._fallen and self._is_too_late(key, node):
                 await self._stand_by(key)
             if node is None and kind != WAIT and not getattr(fresh, "harmless", False) and not self._may_begin(key):
-                await self._hold(key)
+                await self._hold(key, fresh)
+                node = run.state.nodes.get(fresh.path)
         if caller.node.cancelled:
             if not caller.cancel_delivered and (node is None or 0 < caller.node.interrupted < node.added):
                 caller.on_cancel(refused=True)
@@ -194,7 +197,7 @@ class Calls:
         timers = [timer for timer, before in self._fallen if position >= before and (own or label is not None)]
         return any(own if node is None else node.added > timer.interrupted for timer in timers)
 
-    async def _hold(self, key: str) -> None:
+    async def _hold(self, key: str, fresh: r.Opening) -> None:
         """A new call may be ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
         loop = self.run.services.loop
         deadline = loop.time() + _HOLD_SECONDS
@@ -216,14 +219,19 @@ class Calls:
         waiter = self.order.stand_by(key)
         self.order.defer(judge)
         self._held += 1
+        if is_own := waiter.task is self.caller.task:
+            self._held_call = fresh
         try:
             await waiter.future
         except asyncio.CancelledError:
-            if waiter.task is self.caller.task:  # a rerun may not get this far
+            if (node := self.run.state.nodes.get(fresh.path)) is not None:
+                self.abandon(node)
+            elif is_own:  # a rerun may not get this far
                 self.keys.give_back(key)
             raise
         finally:
             self._held -= 1
+            self._held_call = None if is_own else self._held_call
             self.order.forget(waiter)
 
     async def _stand_by(self, key: str) -> None:
@@ -379,6 +387,12 @@ class Calls:
             yield
         finally:
             self._fallen.remove(entry)
+
+    def about_to_expire(self, block: asyncio.Task[Any] | None) -> None:
+        """A call that the block is waiting to begin may have begun before a crash, so no later call may get its key."""
+        fresh = self._held_call if block is self.caller.task and not self.is_replaying() else None
+        if type(fresh) is r.Called and fresh.path not in self.run.state.nodes:
+            self.run.record(fresh)
 
     def ended_in_time(self, timeout: str) -> None:
         self.in_time.append(timeout)
