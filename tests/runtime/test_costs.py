@@ -82,3 +82,63 @@ async def test_replaying_work_that_ended_out_of_order_reads_the_history_a_few_ti
         assert await run.result() is True
     assert len(begun) == count
     assert store.used["bytes"] < 6 * (2 * count * len(text))
+
+
+def family(count, named):
+    parent, kid, ended = Machine("parent"), Machine("kid"), asyncio.Queue()
+
+    @kid.state
+    async def hold(number: int) -> int:
+        await wait("go")
+        return number
+
+    @parent.task
+    async def place(number: int) -> int:
+        result = await child(kid, number, id=f"kid-{number}" if named else None)
+        ended.put_nowait(result)
+        return result
+
+    @parent.state
+    async def main() -> list[int]:
+        return await fork(place, range(count))
+
+    return parent, kid, ended
+
+
+@pytest.mark.parametrize("count", [40, 400])
+@pytest.mark.parametrize("named", [True, False])
+async def test_one_childs_end_costs_a_parked_parent_a_few_queries(named, count):
+    memory, (parent, kid, ended) = Memory(), family(count, named)
+    async with Runtime(parent, kid, store=MemoryStore(memory)) as runtime:
+        await (await runtime.start(parent, id="parent")).until_waiting()
+        first, *others = [info.id async for info in runtime.runs(kid)]
+    async with Runtime(parent, kid, store=(store := Metered(memory))) as runtime:
+        await (await runtime.get(first)).signal("go")
+        await ended.get()
+        run = await runtime.get("parent")
+        while (await MemoryStore(memory).get(["parent"]))[0].status != "waiting":  # until_waiting() reads each child
+            await asyncio.sleep(0)
+        assert store.used["queries"] < 30
+        for id in others:
+            await (await runtime.get(id)).signal("go")
+        assert await run.result() == list(range(count))
+
+
+async def test_a_child_that_ends_while_its_parent_asks_after_it_is_not_missed():
+    memory, (parent, kid, _) = Memory(), family(2, True)
+
+    class Late(MemoryStore):
+        async def watched_by(self, id):
+            rows = await super().watched_by(id)
+            if id == "parent" and rows:
+                await (last := await runtime.get("kid-1")).signal("go")
+                await last.result()
+                while await self.inbox(id, 1):
+                    await asyncio.sleep(0)
+            return rows
+
+    async with Runtime(parent, kid, store=MemoryStore(memory)) as runtime:
+        await (await runtime.start(parent, id="parent")).until_waiting()
+    async with Runtime(parent, kid, store=Late(memory)) as runtime:
+        await (await runtime.get("kid-0")).signal("go")
+        assert await (await runtime.get("parent")).result() == [0, 1]

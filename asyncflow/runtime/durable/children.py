@@ -2,7 +2,7 @@
 
 A child is created only once its parent's record of it is durable, and creating it twice is harmless.
 The store mails the parent whenever the child ends. The mail is only a hint: the parent reads the
-outcome from the child's history, as it also does on every rerun.
+outcome from the child's history, as it also does on a rerun unless the child is known to be unfinished.
 """
 
 import asyncio
@@ -132,7 +132,9 @@ class ChildRun:
     async def _look(self) -> r.Record | None:
         """The record that ends the call, or None if the child goes on."""
         connection, node, id = self._connection, self._node, self._id
-        cancelled = node.cancelled
+        cancelled, unfinished = node.cancelled, self._run.unfinished_children
+        if unfinished and not (self._watching or cancelled) and await unfinished.goes_on(node, id):
+            return None
         plan = self._run.services.catalogue.by_name.get(node.task)
         if not self._watching:
             if cancelled and not await connection.store.get([id]):

@@ -35,6 +35,7 @@ from asyncflow.runtime.run.checkpoints import Checkpoints
 from asyncflow.runtime.run.journal import Journal
 from asyncflow.runtime.run.scheduler import Scheduler
 from asyncflow.runtime.run.timers import START, Timers
+from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.run.windows import ForkWindows
 from asyncflow.runtime.shared.services import Services
 from asyncflow.stores.protocol import Checkpoint, Status
@@ -85,6 +86,8 @@ class OwnedRun(abc.ABC):
     closed: r.Closed | None = None
     is_news = False
     """Its closing tells of something that was not known before."""
+    unfinished_children: UnfinishedChildren | None = None
+    """If it was at rest when it was claimed."""
     is_rehearsal = False
     """Its recorded calls are only being gone over, to see whether this code fits them."""
 
@@ -296,6 +299,8 @@ class OwnedRun(abc.ABC):
 
     def on_child_ended(self, id: str, completion: r.Closed | None) -> None:
         """`completion` is given in advance by a worker on which the child completed, and None when its mail comes."""
+        if self.unfinished_children is not None:
+            self.unfinished_children.note_end(id)
         for callback in self._children.get(id, ()):
             callback(completion)
 

@@ -16,6 +16,7 @@ from asyncflow.runtime.durable import remote
 from asyncflow.runtime.durable.children import ChildRun
 from asyncflow.runtime.durable.operations import Durable
 from asyncflow.runtime.run.run import LOADING, Holder, OwnedRun
+from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.shared.services import Services
 from asyncflow.runtime.worker.inbox import Inbox
 from asyncflow.runtime.worker.queues import Queue
@@ -54,6 +55,8 @@ class Resident(OwnedRun):
         if alone:
             await self.services.committer.drained()  # the other suspects must be back in the store first
         self.state = state
+        if row.status == "waiting":
+            self.unfinished_children = UnfinishedChildren(self.services.store, self.id, row.seq)
         if not state.declared:
             self.record(
                 remote.assignment(state.first[INPUT].value or b"") if self.queue.is_task else self.plan.declared

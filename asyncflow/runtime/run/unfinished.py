@@ -1,0 +1,37 @@
+"""Which children of a run that has been woken are still going, found out with one query for them all.
+
+A run rests only once it has made sure that each child it awaits exists and is the run that it asked for. A crash may
+have cut that short for any call recorded since, so nothing is said of those.
+"""
+
+import asyncio
+
+from asyncflow.core.state import Node
+from asyncflow.stores.protocol import Store
+
+
+class UnfinishedChildren:
+    def __init__(self, store: Store, parent: str, rested_at: int) -> None:
+        self._store, self._parent, self._rested_at = store, parent, rested_at
+        self._machines: dict[str, str] | None = None
+        self._ended: set[str] = set()
+        """Those that ended while the store was being asked."""
+        self._asking = asyncio.Lock()
+
+    async def goes_on(self, call: Node, id: str) -> bool:
+        """True if the child's end has yet to be told to its parent, and will be. False if in doubt."""
+        if call.added > self._rested_at or call.corrected:
+            return False
+        if self._machines is None:
+            async with self._asking:
+                if self._machines is None:
+                    rows = await self._store.watched_by(self._parent)
+                    self._machines = {row.id: row.machine for row in rows if row.id not in self._ended}
+                    self._ended.clear()
+        return self._machines.pop(id, None) == call.task
+
+    def note_end(self, id: str) -> None:
+        if self._machines is not None:
+            self._machines.pop(id, None)
+        elif self._asking.locked():
+            self._ended.add(id)
