@@ -7,6 +7,7 @@ from asyncflow.core import records as r
 from asyncflow.core.repair import Repair, refusal
 from asyncflow.errors import EncodingError, RunFinished, RunNotFound, UsageError
 from asyncflow.history.restore import catch_up
+from asyncflow.history.rounds import EarlierRounds
 from asyncflow.machine.plan import Plan
 from asyncflow.stores.protocol import FINAL, UNLISTED, Append, Batch, Row, Status
 
@@ -56,12 +57,17 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     for name, value in record.events.items() if isinstance(record, r.Retried) else ():
         if plan and (unfit := plan.why_unfit(name, value, state)):
             raise EncodingError(f"event {name!r} of run {id!r}: {unfit}")
+    rounds = EarlierRounds(connection.reader(id))
+    if not why:
+        await rounds.completed(record, state)  # the long read comes before the run is held up
     while True:
         seized = await seize(connection, id)
         await catch_up(state, connection.reader(id), seized.seq)
         why = refusal(state, record)
         if seized.status in FINAL and isinstance(record, r.Retried):
             why = f"it is {seized.status}"
+        if not why:
+            record = await rounds.completed(record, state)
         status = seized.status if why and (not unblock or seized.status in FINAL) else "running"
         if await append_seized(connection, seized, [] if why else [record], status):
             break

@@ -121,6 +121,14 @@ def consume(state: RunState, wait: Node, name: str) -> None:
         root.consumed.append(wait.received)
 
 
+def forget_consumed(loop: Node) -> None:
+    """Keep only what tells a rewind whether the loop is downstream of it."""
+    heard = loop.heard = loop.heard or {}
+    for _, occurrence in loop.consumed or ():
+        heard[occurrence.source] = max(heard.get(occurrence.source, 0), occurrence.seq)
+    loop.consumed = None
+
+
 def forget_taken(state: RunState, wait: Node) -> None:
     root = state.nodes[root_of(wait.path)]
     if root.consumed and wait.received in root.consumed:

@@ -250,6 +250,8 @@ def _looped(state: RunState, record: r.Looped) -> None:
     node = state.nodes[record.path]
     _grow(state, node, record.growth)
     tree.restart(state, node)
+    if record.forgets and node.consumed:
+        events.forget_consumed(node)
     node.looped, node.due, node.earlier_rounds = record.args, record.due, (state.seq, len(node.consumed or ()))
 
 

@@ -214,6 +214,8 @@ class Looped(Stored, tag="looped"):
     args: Args
     due: float | None = None
     growth: Growth | None = None
+    forgets: bool = False
+    """What it has consumed leaves the state. Histories that lack this have repairs that lack `returned`."""
 
 
 class Woke(Stored, tag="woke"):
@@ -271,6 +273,8 @@ class Resumed(Stored, tag="resumed"):
     """The run that cancelled this one wants its result after all."""
 
     by: str
+    returned: list[tuple[str, Occurrence]] = []
+    """What loops that start over give back from rounds that the state has forgotten."""
 
 
 class Interrupted(Stored, tag="interrupted"):
@@ -331,6 +335,8 @@ class Rewound(Stored, tag="rewound"):
     path: str
     this_round: bool = False
     """The state's earlier rounds stand."""
+    returned: list[tuple[str, Occurrence]] = []
+    """What loops that start over give back from rounds that the state has forgotten."""
 
 
 class Closed(Stored, tag="closed"):

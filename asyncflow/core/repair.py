@@ -82,7 +82,7 @@ def is_undone(state: RunState) -> bool:
 def resume(state: RunState, record: Resumed) -> None:
     state.cancelled, state.cancelled_by = False, None
     if is_undone(state):
-        _take_back(state, {node.path: 0 for node in _states(state)}, "")
+        _take_back(state, record, "")
     else:
         for node in _states(state):
             reopening.reopen(state, node)
@@ -90,36 +90,44 @@ def resume(state: RunState, record: Resumed) -> None:
 
 
 def rewind(state: RunState, record: Rewound) -> None:
-    since = state.nodes[record.path].earlier_rounds[0] if record.this_round else 0
-    _take_back(state, _downstream(state, record.path, since), record.path)
+    _take_back(state, record, record.path)
     _resume(state)
 
 
-def _take_back(state: RunState, undone: Undone, spared: str) -> None:
+def undone_by(state: RunState, record: Rewound | Resumed) -> Undone:
+    if isinstance(record, Resumed):
+        return {node.path: 0 for node in _states(state)} if is_undone(state) else {}
+    return _downstream(state, record.path, state.nodes[record.path].earlier_rounds[0] if record.this_round else 0)
+
+
+def is_void(undone: Undone, source: str, seq: int) -> bool:
+    return source in undone and seq > undone[source]
+
+
+def _take_back(state: RunState, record: Rewound | Resumed, spared: str) -> None:
     """Added states go with what added them, unless `spared`."""
-
-    def is_void(source: str, seq: int) -> bool:
-        return source in undone and seq > undone[source]
-
+    undone = undone_by(state, record)
+    for name, occurrence in record.returned:
+        give_back(state, name, occurrence)
     for name, queue in list(state.unconsumed.items()):
-        queue[:] = [occurrence for occurrence in queue if not is_void(occurrence.source, occurrence.seq)]
+        queue[:] = [occurrence for occurrence in queue if not is_void(undone, occurrence.source, occurrence.seq)]
         if not queue:
             del state.unconsumed[name]
     for path, since in undone.items():
         node = state.nodes[path]
         if not since:
-            node.looped, node.earlier_rounds = None, (0, 0)
+            node.looped, node.earlier_rounds, node.heard = None, (0, 0), None
         consumed, kept = node.consumed or [], node.earlier_rounds[1]
         for name, occurrence in consumed[kept:]:
-            if not is_void(occurrence.source, occurrence.seq):
+            if not is_void(undone, occurrence.source, occurrence.seq):
                 give_back(state, name, occurrence)
         due = node.due if since and not node.failures else None  # a round that has yet to begin keeps its time
         tree.restart(state, node)
         node.status, node.settled, node.consumed, node.due = PENDING, 0, consumed[:kept] or None, due
-        if is_void(node.creator, node.added) and path != spared:
+        if is_void(undone, node.creator, node.added) and path != spared:
             del state.nodes[path]
     for name, occurrence in list(state.first.items()):
-        if is_void(occurrence.source, occurrence.seq):
+        if is_void(undone, occurrence.source, occurrence.seq):
             replace_first(state, name)
 
 
@@ -128,7 +136,8 @@ def _downstream(state: RunState, start: str, since: int) -> Undone:
     for node in state.top_level():
         seen = [state.first[name] for name in node.needs if name in state.first]
         seen += [occurrence for _, occurrence in node.consumed or ()]
-        for source, seq in [(node.creator, node.added), *[(each.source, each.seq) for each in seen]]:
+        heard = [*(node.heard or {}).items(), *[(each.source, each.seq) for each in seen]]
+        for source, seq in [(node.creator, node.added), *heard]:
             followers[source].append((node.path, seq))
     found, queue = {start: since}, [start]
     for path in queue:

@@ -100,6 +100,8 @@ class Node(Stored):
     """The paths of its calls, by the paths that their keys would give, where `Matched` has said so."""
     renewed: int = 0
     """When calls of its were last forgotten or set aside. Those made since have other idempotency keys."""
+    heard: dict[str, int] | None = None
+    """In place of what its earlier rounds consumed: when each source raised the latest of those events."""
 
     @property
     def runs_a_task(self) -> bool:

@@ -4,10 +4,13 @@ import asyncio
 import random
 from collections import Counter
 
+import attrs
 import pytest
 
-from asyncflow import Machine, Runtime, child, fork, wait
+from asyncflow import Machine, Runtime, again, child, emit, fork, wait
+from asyncflow.core import checkpoint
 from asyncflow.stores.memory import Memory, MemoryStore
+from asyncflow.tuning import DEFAULT
 
 pytestmark = pytest.mark.usefixtures("no_faults")
 
@@ -142,3 +145,53 @@ async def test_a_child_that_ends_while_its_parent_asks_after_it_is_not_missed():
     async with Runtime(parent, kid, store=Late(memory)) as runtime:
         await (await runtime.get("kid-0")).signal("go")
         assert await (await runtime.get("parent")).result() == [0, 1]
+
+
+def pipeline(rounds):
+    m, taken = Machine("pipeline"), []
+
+    @m.state
+    async def produce(number: int = 0) -> None:
+        emit("job", f"{number:01000}")
+        return again(number + 1) if number + 1 < rounds else None
+
+    @m.state
+    async def consume(number: int = 0) -> None:
+        if number == rounds:
+            await wait("never")
+        taken.append(int(await wait("job")))
+        return again(number + 1)
+
+    return m, taken
+
+
+@pytest.mark.parametrize("rounds", [30, 300])
+async def test_a_loop_keeps_none_of_the_events_of_its_earlier_rounds(rounds):
+    m, taken = pipeline(rounds)
+    async with Runtime(m, store="memory://") as runtime:
+        await (await runtime.start(m, id="run")).until_waiting()
+        connection = await runtime.connection()
+        state = await connection.state(await connection.row("run"))
+    assert taken == list(range(rounds))
+    assert sum(map(len, checkpoint.pieces(state, 100))) < 3000
+
+
+@pytest.mark.parametrize("records", [8, 10**6], ids=["checkpoints", "none"])
+async def test_a_loop_that_starts_over_gets_the_events_of_its_earlier_rounds_once_more(start, records):
+    m, taken = pipeline(20)
+    runtime = await start(m, tuning=attrs.evolve(DEFAULT, checkpoint_records=records))
+    await (run := await runtime.start(m)).until_waiting()
+    for state, from_start, times in [
+        ("consume", False, 0),
+        ("consume", True, 1),
+        ("consume", True, 1),
+        ("produce", False, 1),
+        ("produce", True, 1),
+        ("consume", True, 1),
+    ]:
+        taken.clear()
+        await run.rewind(state, from_start=from_start)
+        await run.until_waiting()
+        assert taken == list(range(20)) * times
+        connection = await runtime.connection()
+        assert "job" not in (await connection.state(await connection.row(run.id))).unconsumed

@@ -53,7 +53,7 @@ def success(
             return r.Stopped(node.path)
         signature.check(len(value.args))
         due = None if value.after is None else moment(value.after, clock.time(), "after")
-        return r.Looped(node.path, signature.encode(value.args), due, growth)
+        return r.Looped(node.path, signature.encode(value.args), due, growth, forgets=True)
     except (EncodingError, TypeError) as error:
         raise Unfit("again() in" if type(value) is Again else "the result of", error) from None
 
