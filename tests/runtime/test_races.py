@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import anyio
 import pytest
 
-from asyncflow import Retry, TaskFailed, current, fork, sleep, timeout, wait
+from asyncflow import Machine, Retry, TaskFailed, current, fork, sleep, timeout, wait
 from asyncflow.testing import VirtualClock
 from asyncflow.tuning import Tuning
 from tests.runtime.errands import Errands, failure, in_memory, redeployed, stopped
