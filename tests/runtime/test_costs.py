@@ -195,3 +195,32 @@ async def test_a_loop_that_starts_over_gets_the_events_of_its_earlier_rounds_onc
         assert taken == list(range(20)) * times
         connection = await runtime.connection()
         assert "job" not in (await connection.state(await connection.row(run.id))).unconsumed
+
+
+@pytest.mark.parametrize(("size", "limit", "most"), [(100_000, None, 335), (1_000_000, None, 33), (100_000, 400, 400)])
+async def test_a_large_shared_value_is_copied_for_a_few_branches_at_a_time(size, limit, most):
+    m, loop, full = Machine("m"), asyncio.get_running_loop(), asyncio.Event()
+    live, this_turn, peaks = set(), [], Counter()
+
+    @m.task
+    async def use(number: int, table: list[str]) -> int:
+        table.append("mine")
+        live.add(number)
+        if not this_turn:
+            loop.call_soon(this_turn.clear)
+        this_turn.append(number)
+        peaks.update(Counter(live=len(live), at_once=len(this_turn)) - peaks)
+        if len(live) == most:
+            loop.call_soon(full.set)
+        await full.wait()
+        live.remove(number)
+        return len(table)
+
+    @m.state
+    async def main() -> list[int]:
+        return await fork(use, range(most + 50), ["x" * size], limit=limit)
+
+    async with Runtime(m, store="memory://") as runtime:
+        assert await runtime.run(m) == [2] * (most + 50)
+    assert peaks["live"] == most
+    assert peaks["at_once"] * size <= 2_000_000

@@ -33,6 +33,7 @@ from asyncflow.runtime.attempt.cancellation import Cancellation
 from asyncflow.runtime.attempt.portable import call_in
 from asyncflow.runtime.attempt.scope import Operations, Scope
 from asyncflow.runtime.run.run import OwnedRun
+from asyncflow.runtime.shared.decoding import LARGE_BYTES
 from asyncflow.runtime.shared.introspection import awaited_by, is_locked_out
 
 
@@ -98,8 +99,11 @@ class Attempt(Scope):
                 await self._prepare()
             if node.kind == STATE and arguments.complete(run, node, signature):
                 await run.journal.durable()
-            if not admission.enter_at_once():
+            size = sum(map(len, self._shared)) if self._shared else 0
+            if size > LARGE_BYTES or not admission.enter_at_once():
                 await admission.enter(self._limit_key, self._key_of_work)
+                if size > LARGE_BYTES:
+                    await services.decoding.turn(size)
                 if self._should_stand_down():
                     admission.end()
                     admission.leave_gate()

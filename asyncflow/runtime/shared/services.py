@@ -6,6 +6,7 @@ import contextvars
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection
 from asyncflow.machine.context import CONTEXT
+from asyncflow.runtime.shared.decoding import Decoding
 from asyncflow.runtime.shared.lease import Lease
 from asyncflow.runtime.shared.limits import Gates
 from asyncflow.runtime.shared.loop_view import LoopView
@@ -33,6 +34,7 @@ class Services:
         )
         self.lease, self.loop_view = Lease(settings.lease, self.store.renew), LoopView(self.loop)
         self.time_limits = TimeLimits(self.loop)
+        self.decoding = Decoding(self.loop)
         self.window = max(settings.concurrency, self.tuning.window)
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""

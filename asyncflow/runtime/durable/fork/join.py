@@ -21,6 +21,7 @@ from asyncflow.runtime.attempt.attempt import Attempt
 from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.durable.fork.pace import Pace
 from asyncflow.runtime.durable.fork.source import Given, Source
+from asyncflow.runtime.shared.decoding import most_copies
 
 
 class Consumer(Protocol):
@@ -45,6 +46,7 @@ class Join:
         self._signature, self._consumer, self._limit = signature, consumer, given.limit if given else None
         self._source = Source(self, caller, node, signature, given)
         self._windows, self._pace = self._run.windows(caller.depth), Pace(self._limit)
+        self._most = most_copies(node.args or ())
         self._prefix = node.path + BRANCH_MARK
         self._recorded: deque[Node] = deque()
 
@@ -69,7 +71,7 @@ class Join:
     def room(self) -> int:
         if self._stalled or self._run.services.draining or self._is_halted():
             return 0
-        width = self._limit or self._windows.width(self)
+        width = self._limit or min(self._windows.width(self), self._most)
         if self._consumer is not None and self._consumer.backlog() > width:
             return 0
         return width - self._running - len(self._source.items)
