@@ -65,6 +65,8 @@ class Memory:
     """The data, which several stores may share as connections share a database."""
 
     runs: dict[str, _Run] = attrs.Factory(dict)
+    ticks: dict[str, dict[str, _Run]] = attrs.Factory(dict)
+    """Those runs again, by machine, whose machine's name ends with `UNLISTED`."""
     numbers: "itertools.count[int]" = attrs.Factory(lambda: itertools.count(1))
     leases: dict[str, float] = attrs.Factory(dict)
     due: dict[tuple[str | None, str], list[tuple[float, str]]] = attrs.Factory(dict)
@@ -173,6 +175,8 @@ class MemoryStore:
             row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
             self._runs[op.id] = _Run(row, [op.batch])
             self._set_due(row, op.due)
+            if op.machine[-1:] == UNLISTED:
+                self._memory.ticks.setdefault(op.machine, {})[op.id] = self._runs[op.id]
         if op.watcher in self._runs:
             self._runs[op.id].watchers[op.watcher] = None
             self._runs[op.watcher].watching[op.id] = None
@@ -364,9 +368,10 @@ class MemoryStore:
         return [row for row in rows if row.status not in ENDED]
 
     async def scan(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
+        runs = self._memory.ticks.get(machine, {}) if machine and machine.endswith(UNLISTED) else self._runs
         rows = (
             copy(run.row)
-            for run in reversed(self._runs.values())
+            for run in reversed(runs.values())
             if (before is None or run.row.number < before)
             and (run.row.machine == machine if machine else UNLISTED not in run.row.machine)
             and status in (None, run.row.status)
@@ -397,6 +402,7 @@ class MemoryStore:
         doomed = list(itertools.islice((id for id in old if not needed(self._runs[id])), limit))
         for id in doomed:
             run = self._runs.pop(id)
+            self._memory.ticks.get(run.row.machine, {}).pop(id, None)
             for watcher in run.watchers.keys() & self._runs.keys():
                 self._runs[watcher].watching.pop(id, None)
             for watched in run.watching.keys() & self._runs.keys():

@@ -227,7 +227,10 @@ class Store(Protocol):
         """The runs that `id` watches and that have not ended."""
 
     async def scan(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
-        """Newest first, from the number below `before`."""
+        """Newest first, from the number below `before`.
+
+        For a machine whose name ends with `UNLISTED`, as a schedule's does, it looks at no other machine's runs.
+        """
 
     async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
         """Batches from the one that holds `seq`, until they hold `limit` records or `READ_BYTES`."""

@@ -4,12 +4,16 @@ import asyncio
 import random
 from collections import Counter
 
+import asyncpg
 import attrs
 import pytest
 
-from asyncflow import Machine, Runtime, again, child, emit, fork, wait
+from asyncflow import Machine, Runtime, Schedule, again, child, emit, fork, wait
 from asyncflow.core import checkpoint
 from asyncflow.stores.memory import Memory, MemoryStore
+from asyncflow.stores.postgres.schema import FORMAT
+from asyncflow.stores.protocol import UNLISTED
+from asyncflow.stores.sqlite.reads import scan
 from asyncflow.tuning import DEFAULT
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -224,3 +228,54 @@ async def test_a_large_shared_value_is_copied_for_a_few_branches_at_a_time(size,
         assert await runtime.run(m) == [2] * (most + 50)
     assert peaks["live"] == most
     assert peaks["at_once"] * size <= 2_000_000
+
+
+async def fill(url, m, count):
+    async with Runtime(m, store=url) as runtime:
+        await asyncio.gather(*[runtime.start(m, delay=3600) for _ in range(count)])
+
+
+def idle():
+    m = Machine("m")
+
+    @m.state
+    async def main() -> None: ...
+
+    return m
+
+
+async def test_opening_with_schedules_costs_the_same_however_many_runs_there_are(tmp_path, monkeypatch):
+    m, steps = idle(), Counter()
+    for count in 200, 2000:
+        await fill(url := f"sqlite:///{tmp_path}/{count}.db", m, count)
+        with monkeypatch.context() as patched:
+            patched.setattr("asyncflow.stores.sqlite.reads.scan", watch_scan(steps, count))
+            async with Runtime(m, store=url, schedules=[Schedule(m, f"{n} 0 1 1 *") for n in range(20)]):
+                pass
+    assert 0 < steps[2000] < 2 * steps[200]
+
+
+def watch_scan(steps, name):
+    def counted(db, *args):
+        db.set_progress_handler(lambda: steps.update([name]), 1)
+        try:
+            return scan(db, *args)
+        finally:
+            db.set_progress_handler(None, 1)
+
+    return counted
+
+
+async def test_postgres_finds_a_schedules_newest_tick_without_reading_other_runs(postgres):
+    await fill(f"{postgres.dsn}?schema=many_runs", idle(), 2000)
+    db = await asyncpg.connect(postgres.dsn)
+    try:
+        async with db.transaction():
+            await db.fetch("select many_runs.scan($1, $2, null, null, 1, $3)", FORMAT, f"m{UNLISTED}", UNLISTED)
+            looks = await db.fetchrow(
+                "select seq_scan + idx_scan, seq_tup_read + idx_tup_fetch from pg_stat_xact_user_tables "
+                "where relid = 'many_runs.runs'::regclass"
+            )
+    finally:
+        await db.close()
+    assert looks[0] > 0 and looks[1] < 10

@@ -27,9 +27,12 @@ def watched_by(db: Connection, id: str) -> list[Row]:
 
 
 def scan(db: Connection, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
+    of = "ifnull(machine = ?2, not instr(machine, ?3))"
+    if machine is not None and machine.endswith(UNLISTED):
+        of = "machine = ?2 and substr(machine, -1) = char(31)"  # as the index `runs_ticks` has it
     rows = db.execute(
-        f"""select {ROW} from all_runs where number < ? and id is not null
-        and ifnull(machine = ?, not instr(machine, ?)) and status = ifnull(?, status) order by number desc limit ?""",
+        f"""select {ROW} from all_runs where number < ?1 and id is not null
+        and {of} and status = ifnull(?4, status) order by number desc limit ?5""",
         [(1 << 63) - 1 if before is None else before, machine, UNLISTED, status, limit],
     )
     return [Row(*row) for row in rows]

@@ -69,6 +69,8 @@ MIGRATIONS = [
     create table offers(worker text, machine text, run integer, primary key(worker, machine, run)) without rowid;
     create index offers_reverse on offers(run);
 
+    create index runs_ticks on all_runs(machine) where substr(machine, -1) = char(31);
+
     drop index inbox_due;
     create index inbox_due on inbox(run, due, at)
     """,

@@ -25,6 +25,15 @@ create or replace function scan(
 ) returns setof runs language plpgsql stable as $$
 begin
     perform check_format(speaks);
+    if right(of_machine, 1) = unlisted then
+        return query
+            select * from runs
+            where right(machine, 1) = chr(31) and brief(machine) = brief(of_machine) and machine = of_machine
+                and number < coalesce(before, 9223372036854775807) and id is not null
+                and status = coalesce(with_status, status)
+            order by number desc limit most;
+        return;
+    end if;
     return query
         select * from runs
         where number < coalesce(before, 9223372036854775807) and id is not null
