@@ -216,7 +216,8 @@ class Scope(abc.ABC):
             calls.refuse_if_outlived("patched")
         if self.run.has_left:
             raise asyncio.CancelledError
-        calls.asked_about(name)
+        if calls.rerun is not None:
+            calls.rerun.asked_about(name)
         if name not in (self.node.patches or ()):
             self.run.record(r.Patched(self.node.path, name, not calls.is_replaying()))
         return (self.node.patches or {})[name]

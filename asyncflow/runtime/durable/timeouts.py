@@ -41,8 +41,8 @@ class Timeout:
         if self._node.abandoned:
             self._replaying.enter_context(calls.busy())
             self._replaying.callback(self._run.spawn(self._watch).cancel)
-        elif self._node.interrupted:
-            self._replaying.enter_context(calls.before_expiry(self._node))
+        elif self._node.interrupted and calls.rerun is not None:
+            self._replaying.enter_context(calls.rerun.before_expiry(self._node))
 
     def _expect(self) -> None:
         waiter = self._waiter = self._calls.expect(self._node)
@@ -52,7 +52,8 @@ class Timeout:
     def _expire(self, future: asyncio.Future[Any]) -> None:
         if self._inside and not future.cancelled():
             self._replaying.close()
-            self._calls.about_to_expire(self._task)
+            if self._calls.rerun is not None:
+                self._calls.rerun.about_to_expire(self._task)
             self._timeout.reschedule(0)
             self._run.services.loop.call_soon(self._note_expiry)  # just after that has cancelled the block
 

@@ -150,7 +150,7 @@ class Rehearsal(Resident):
     async def look_ahead(self) -> None:
         """Block for what the run has yet to come to, as far as that can be told, and then leave."""
         for attempt in self.attempts():
-            if attempt.calls is not None and (skipped := attempt.calls.would_block()):
+            if attempt.calls and attempt.calls.rerun and (skipped := attempt.calls.rerun.would_block()):
                 how = f"it no longer makes the recorded call {skipped.rpartition(CALL)[2]!r}, so can make no new one"
                 raise self.block(reasons.mismatch(attempt.node.path, how))
         for node in [] if self.state.cancelled else list(self.state.nodes.values()):

@@ -18,15 +18,15 @@ from typing import Any, Protocol, TypeVar
 
 from asyncflow.core import records as r
 from asyncflow.core.names import CALL, show
-from asyncflow.core.state import BRANCH, CHILD, DONE, FAILED, OPEN, STOPPED, WAIT, Node
+from asyncflow.core.state import CHILD, DONE, FAILED, OPEN, STOPPED, WAIT, Node
 from asyncflow.errors import UsageError
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime.replay import failures
-from asyncflow.runtime.replay.binding import Binding
 from asyncflow.runtime.replay.caller import Caller
 from asyncflow.runtime.replay.keys import RENEWED, Keys
 from asyncflow.runtime.replay.matching import Fits, Matching
 from asyncflow.runtime.replay.order import Load, Order, Waiter
+from asyncflow.runtime.replay.rerun import Rerun
 from asyncflow.runtime.run import reasons
 from asyncflow.runtime.shared.introspection import Durable, handled_by, is_blocked
 from asyncflow.waiting import resolve
@@ -34,8 +34,6 @@ from asyncflow.waiting import resolve
 C = TypeVar("C", bound=Coroutine[Any, Any, Any] | None)
 
 MAX_DEPTH = 1000
-_HOLD_SECONDS = 3.0
-"""How long a helper task's new call waits for the state, if that is busy with other things, to catch up."""
 _KINDS = ("state", "call", "branch", "fork", "wait", "child run")
 
 
@@ -52,17 +50,14 @@ class Loop(Protocol):
 
 
 class Calls:
-    _drained = _caught_up = False
+    _drained = False
     _busy = 0
     """Things that keep it from resting, though its tasks seem to wait."""
-    _comparing = _held = 0
-    _held_call: r.Opening | None = None
-    """A new call that the caller's own task is waiting to begin."""
 
     def __init__(self, caller: Caller) -> None:
         self.closed = False
         """The caller's code has ended, and whatever that left running can make no more calls."""
-        self._binding: Binding | None = None
+        self.rerun: Rerun | None = None
         self._matching: Matching | None = None
         self._handlers: failures.Handlers | None = None
         self.caller, self.run, node = caller, caller.run, caller.node
@@ -72,16 +67,13 @@ class Calls:
         self.in_time: list[str] = []
         """Timeouts whose blocks made calls and ended well. A retry replays those, and must not time them anew."""
         self._loops: dict[str, Loop] = {}
-        self._fallen: list[tuple[Node, int]] = []
-        """Timeouts that expired the first time and have yet to now, each with the keys taken before its block."""
         self._unstarted: dict[str, Coroutine[Any, Any, Any] | None] = {}
         self._watchers: dict[asyncio.Future[None], str | None] = {}
         self._postponed: list[str] = []
         if node.renewed or node.matches:
             self._matching = Matching(self.run, node)
         if node.children:
-            recorded = [call for call in self.run.state.children(node) if call.kind != BRANCH and not call.aside]
-            self._binding = Binding(node, recorded, self.keys, self.run.plan.is_harmless)
+            self.rerun = Rerun(caller, self.keys, self.order)
 
     @functools.cached_property
     def uncompared(self) -> deque[tuple[Node, Signature, r.Called]]:
@@ -141,12 +133,11 @@ class Calls:
             with self.comparing():
                 fresh.path = await self._matching.path_of(fresh, self.keys.taken[key][1], fits)
         node = run.state.nodes.get(fresh.path)
-        if self._binding is not None:
-            if self._fallen and self._is_too_late(key, node):
+        if (rerun := self.rerun) is not None:
+            if rerun.is_too_late(key, node):
                 await self._stand_by(key)
-            if node is None and kind != WAIT and not getattr(fresh, "harmless", False) and not self._may_begin(key):
-                await self._hold(key, fresh)
-                node = run.state.nodes.get(fresh.path)
+            if node is None and kind != WAIT and not getattr(fresh, "harmless", False) and not rerun.may_begin(key):
+                node = await self._hold(rerun, key, fresh)
         if caller.node.cancelled:
             if not caller.cancel_delivered and (node is None or 0 < caller.node.interrupted < node.added):
                 caller.on_cancel(refused=True)
@@ -165,74 +156,22 @@ class Calls:
         self.order.ask(key)
         self.run.record(r.Matched(fresh.path, key.rpartition(CALL)[2]))
 
-    @contextlib.contextmanager
-    def comparing(self) -> Iterator[None]:
+    def comparing(self) -> contextlib.AbstractContextManager[None]:
         """Held while a call's recorded arguments are read back. No new call begins before they prove the same."""
-        self._comparing += 1
-        try:
-            yield
-        finally:
-            self._comparing -= 1
+        return contextlib.nullcontext() if self.rerun is None else self.rerun.comparing()
 
     def mismatch(self, path: str, how: str) -> asyncio.CancelledError:
         return self.run.block(reasons.mismatch(path, how))
 
-    def _skipped(self, key: str) -> str | None:
-        position, label, group = self.keys.taken[key]
-        if label is None or self._binding is None:
-            return None
-        skipped = self._binding.skipped(group, position)
-        return skipped if skipped and self.caller.checks_calls() else None
-
-    def _may_begin(self, key: str) -> bool:
-        """Until the recorded outcomes have been handed over, one of them may yet show that the path has changed."""
-        if not self._caught_up:
-            self._caught_up = not self.order.unasked and not self._comparing and self.order.is_alone()
-        return self.keys.taken[key][1] is None or (self._caught_up and self._skipped(key) is None)
-
-    def _is_too_late(self, key: str, node: Node | None) -> bool:
-        """Whether the call is in a timeout's block, which had not got this far when it expired."""
-        position, label, _ = self.keys.taken[key]
-        own = asyncio.current_task() is self.caller.task
-        timers = [timer for timer, before in self._fallen if position >= before and (own or label is not None)]
-        return any(own if node is None else node.added > timer.interrupted for timer in timers)
-
-    async def _hold(self, key: str, fresh: r.Opening) -> None:
-        """A new call may be ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
-        loop = self.run.services.loop
-        deadline = loop.time() + _HOLD_SECONDS
-
-        def judge() -> None:
-            if waiter.future.done():
-                return
-            if self._comparing:
-                loop.call_later(0.002, self.order.defer, judge)
-            elif (skipped := self._skipped(key)) is None:
-                self._caught_up = not self.is_replaying()
-                waiter.future.set_result(None)
-            elif loop.time() > deadline or self._is_stuck():
-                recorded = skipped.rpartition(CALL)[2]
-                self.mismatch(key, f"this call is new, and would begin ahead of the recorded call {recorded!r}")
-            else:
-                loop.call_later(0.02, self.order.defer, judge)
-
-        waiter = self.order.stand_by(key)
-        self.order.defer(judge)
-        self._held += 1
-        if is_own := waiter.task is self.caller.task:
-            self._held_call = fresh
+    async def _hold(self, rerun: Rerun, key: str, fresh: r.Opening) -> Node | None:
+        """Gives its node, if a timeout has had it recorded meanwhile."""
         try:
-            await waiter.future
+            await rerun.hold(key, fresh, self._is_stuck)
         except asyncio.CancelledError:
             if (node := self.run.state.nodes.get(fresh.path)) is not None:
                 self.abandon(node)
-            elif is_own:  # a rerun may not get this far
-                self.keys.give_back(key)
             raise
-        finally:
-            self._held -= 1
-            self._held_call = None if is_own else self._held_call
-            self.order.forget(waiter)
+        return self.run.state.nodes.get(fresh.path)
 
     async def _stand_by(self, key: str) -> None:
         """A cancel lands at this await, and the next call gets the key as it did the first time."""
@@ -363,7 +302,7 @@ class Calls:
             finally:
                 del self._watchers[watcher]
 
-    # What loops, timeouts and patches tell it.
+    # What loops and timeouts tell it.
 
     def begin_loop(self, path: str, loop: Loop) -> None:
         self._loops[path] = loop
@@ -379,33 +318,14 @@ class Calls:
         finally:
             self._busy -= 1
 
-    @contextlib.contextmanager
-    def before_expiry(self, timer: Node) -> Iterator[None]:
-        """Held in a block whose timer is on record as having expired, until it does so again."""
-        self._fallen.append(entry := (timer, self.keys.count))
-        try:
-            yield
-        finally:
-            self._fallen.remove(entry)
-
-    def about_to_expire(self, block: asyncio.Task[Any] | None) -> None:
-        """A call that the block is waiting to begin may have begun before a crash, so no later call may get its key."""
-        fresh = self._held_call if block is self.caller.task and not self.is_replaying() else None
-        if type(fresh) is r.Called and fresh.path not in self.run.state.nodes:
-            self.run.record(fresh)
-
     def ended_in_time(self, timeout: str) -> None:
         self.in_time.append(timeout)
-
-    def asked_about(self, patch: str) -> None:
-        if self._binding is not None:
-            self._binding.asked(patch)
 
     # Questions.
 
     def is_replaying(self) -> bool:
         """Whether there are recorded calls that it has yet to make."""
-        return self._binding is not None and not all(map(self._binding.was_made, self.order.unasked))
+        return self.rerun is not None and self.rerun.is_replaying()
 
     def awaits_child(self) -> bool:
         nodes = self.run.state.nodes
@@ -413,13 +333,7 @@ class Calls:
 
     def is_through(self) -> bool:
         """Whether it has made all its recorded calls, and been handed what they gave."""
-        return self.order.quiet and not (self._comparing or self._held or self.is_replaying())
-
-    def would_block(self) -> str | None:
-        """A binding call that it has gone past without making, so that its next new call would be a mismatch."""
-        if self._binding is None or not self._binding.has_made_the_last() or not self.caller.checks_calls():
-            return None
-        return self._binding.skipped("", self.keys.count)
+        return self.order.quiet and (self.rerun is None or self.rerun.is_through())
 
     def made_on_account_of(self, errors: list[BaseException]) -> set[str]:
         """The calls made while one of them was being handled, or after the call that it came out of had failed."""
@@ -453,7 +367,7 @@ class Calls:
         if (
             not self.order.quiet
             or self._busy
-            or self._held
+            or (self.rerun is not None and self.rerun.held)
             or task is None
             or any([each.is_left() for each in self._loops.values()])
         ):

@@ -1,0 +1,133 @@
+"""An attempt that has recorded calls: how far it has got through them, and whether a new call may begin yet."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from asyncflow.core import records as r
+from asyncflow.core.names import CALL
+from asyncflow.core.state import BRANCH, Node
+from asyncflow.runtime.replay.binding import Binding
+from asyncflow.runtime.replay.caller import Caller
+from asyncflow.runtime.replay.keys import Keys
+from asyncflow.runtime.replay.order import Order
+from asyncflow.runtime.run import reasons
+
+_HOLD_SECONDS = 3.0
+"""How long a helper task's new call waits for the state, if that is busy with other things, to catch up."""
+
+
+class Rerun:
+    def __init__(self, caller: Caller, keys: Keys, order: Order) -> None:
+        self._caller, self._run, self._keys, self._order = caller, caller.run, keys, order
+        recorded = [call for call in self._run.state.children(caller.node) if call.kind != BRANCH and not call.aside]
+        self._binding = Binding(caller.node, recorded, keys, self._run.plan.is_harmless)
+        self._caught_up = False
+        self._comparing = 0
+        self.held = 0
+        """How many new calls are waiting to begin."""
+        self._held_call: r.Opening | None = None
+        """The one that the caller's own task has made."""
+        self._fallen: list[tuple[Node, int]] = []
+        """Timeouts that expired the first time and have yet to now, each with the keys taken before its block."""
+
+    # How far it has got.
+
+    def is_replaying(self) -> bool:
+        """Whether there are recorded calls that it has yet to make."""
+        return not all(map(self._binding.was_made, self._order.unasked))
+
+    def is_through(self) -> bool:
+        """Whether it has made all its recorded calls, and they have proved the same."""
+        return not (self._comparing or self.held or self.is_replaying())
+
+    def would_block(self) -> str | None:
+        """A binding call that it has gone past without making, so that its next new call would be a mismatch."""
+        if not self._binding.has_made_the_last() or not self._caller.checks_calls():
+            return None
+        return self._binding.skipped("", self._keys.count)
+
+    def asked_about(self, patch: str) -> None:
+        self._binding.asked(patch)
+
+    @contextlib.contextmanager
+    def comparing(self) -> Iterator[None]:
+        self._comparing += 1
+        try:
+            yield
+        finally:
+            self._comparing -= 1
+
+    # New calls.
+
+    def _skipped(self, key: str) -> str | None:
+        position, label, group = self._keys.taken[key]
+        skipped = None if label is None else self._binding.skipped(group, position)
+        return skipped if skipped and self._caller.checks_calls() else None
+
+    def may_begin(self, key: str) -> bool:
+        """Until the recorded outcomes have been handed over, one of them may yet show that the path has changed."""
+        if not self._caught_up:
+            self._caught_up = not self._order.unasked and not self._comparing and self._order.is_alone()
+        return self._keys.taken[key][1] is None or (self._caught_up and self._skipped(key) is None)
+
+    async def hold(self, key: str, fresh: r.Opening, is_stuck: Callable[[], bool]) -> None:
+        """A new call may be ahead of a recorded one. Unless the state goes on to make that, or cancels this, block."""
+        loop, order = self._run.services.loop, self._order
+        deadline = loop.time() + _HOLD_SECONDS
+
+        def judge() -> None:
+            if waiter.future.done():
+                return
+            if self._comparing:
+                loop.call_later(0.002, order.defer, judge)
+            elif (skipped := self._skipped(key)) is None:
+                self._caught_up = not self.is_replaying()
+                waiter.future.set_result(None)
+            elif loop.time() > deadline or is_stuck():
+                how = f"this call is new, and would begin ahead of the recorded call {skipped.rpartition(CALL)[2]!r}"
+                self._run.block(reasons.mismatch(key, how))
+            else:
+                loop.call_later(0.02, order.defer, judge)
+
+        waiter = order.stand_by(key)
+        order.defer(judge)
+        self.held += 1
+        if is_own := waiter.task is self._caller.task:
+            self._held_call = fresh
+        try:
+            await waiter.future
+        except asyncio.CancelledError:
+            if is_own and fresh.path not in self._run.state.nodes:  # the next rerun may not get this far
+                self._keys.give_back(key)
+            raise
+        finally:
+            self.held -= 1
+            self._held_call = None if is_own else self._held_call
+            order.forget(waiter)
+
+    # Timeouts.
+
+    @contextlib.contextmanager
+    def before_expiry(self, timer: Node) -> Iterator[None]:
+        """Held in a block whose timer is on record as having expired, until it does so again."""
+        self._fallen.append(entry := (timer, self._keys.count))
+        try:
+            yield
+        finally:
+            self._fallen.remove(entry)
+
+    def is_too_late(self, key: str, node: Node | None) -> bool:
+        """Whether the call is in a timeout's block, which had not got this far when it expired."""
+        if not self._fallen:
+            return False
+        position, label, _ = self._keys.taken[key]
+        own = asyncio.current_task() is self._caller.task
+        timers = [timer for timer, before in self._fallen if position >= before and (own or label is not None)]
+        return any(own if node is None else node.added > timer.interrupted for timer in timers)
+
+    def about_to_expire(self, block: object) -> None:
+        """A call that the block's task waits to begin may have begun before a crash, so no other may get its key."""
+        fresh = self._held_call if block is self._caller.task and not self.is_replaying() else None
+        if type(fresh) is r.Called and fresh.path not in self._run.state.nodes:
+            self._run.record(fresh)
