@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from asyncflow import Client
-from asyncflow.client.committer import patiently
+from asyncflow.client.committer import until_answered
 from tests.postgres.machines import busy, gated, number
 from tests.support import eventually, kinds
 from tests.support.postgres import Postgres
@@ -112,7 +112,7 @@ async def test_5000_runs_come_out_right_while_workers_and_the_database_fail(post
             await asyncio.to_thread(server.start)
 
     async def check(n):
-        assert await patiently(runs[n].result) == 5 * n + 2
+        assert await until_answered(runs[n].result) == 5 * n + 2
         outcomes = collections.Counter(each for each in await kinds(runs[n]) if each[0] in ("done", "signalled"))
         assert list(outcomes.values()) == [1] * len(outcomes), outcomes
         return len(outcomes)

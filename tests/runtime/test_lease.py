@@ -13,6 +13,7 @@ from tests.cli.terminal import Terminal
 from tests.postgres.test_outages import Relay
 from tests.runtime.leased import LEASE, WORK, hosting, noted
 from tests.support import eventually
+from tests.support.postgres import tuned
 
 pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
 rivalry = pytest.mark.parametrize("is_taken", [False, True], ids=["kept", "taken"])
@@ -62,12 +63,11 @@ async def judge(client, runs, folder, is_taken):
 
 
 @rivalry
-async def test_a_worker_that_is_cut_off_begins_no_branch_step_or_state(postgres, tmp_path, monkeypatch, is_taken):
-    monkeypatch.setattr("asyncflow.stores.postgres.pool.ANSWER_SECONDS", 1.0)
+async def test_a_worker_that_is_cut_off_begins_no_branch_step_or_state(postgres, tmp_path, is_taken):
     relay, url = Relay(postgres.port), postgres.url()
     async with (
         relay.serving(url) as relayed,
-        hosting("lapsed", tmp_path, store=f"{relayed}&connect_timeout=1"),
+        hosting("lapsed", tmp_path, store=tuned(f"{relayed}&connect_timeout=1", answer_seconds=1.0)),
         Client(url) as client,
     ):
         runs = await bring_to_the_gates(client, tmp_path)

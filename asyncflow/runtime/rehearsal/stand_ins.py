@@ -27,6 +27,7 @@ class Unwritten:
     def __init__(self, store: Store) -> None:
         self._store, self.close = store, store.close
         self.get, self.read = functools.partial(self._ask, store.get), functools.partial(self._ask, store.read)
+        self.watched_by = functools.partial(self._ask, store.watched_by)
         self._heads: dict[str, int] = {}
 
     async def _ask(self, read: Any, *args: object) -> Any:
