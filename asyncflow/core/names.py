@@ -14,6 +14,9 @@ ADDED = "+"
 FORK = "fork:"
 """Starts the default key of a join."""
 
+ON_LIST = "\x1f"
+"""Joins the names of a machine and a task list into that of their queue, which stores then leave unlisted."""
+
 INPUT = "<input>"
 MAX_NAME = 2048
 

@@ -115,6 +115,8 @@ class Agenda(msgspec.Struct):
     cancelled: list[str] = []
     matchable: dict[str, None] = {}
     """Events that may have both an occurrence and a waiter."""
+    forgotten: list[str] = []
+    """The ids of the runs of task-list calls that have ended, and that no rerun or repair will ask for."""
 
     def make_ready(self, path: str) -> None:
         self.ready.append(path)
@@ -122,6 +124,10 @@ class Agenda(msgspec.Struct):
     def take_ready(self) -> list[str]:
         ready, self.ready = self.ready, []
         return ready
+
+    def take_forgotten(self) -> list[str]:
+        forgotten, self.forgotten = self.forgotten, []
+        return forgotten
 
     def take_cancelled(self) -> list[str]:
         cancelled, self.cancelled = self.cancelled, []

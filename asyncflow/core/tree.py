@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from asyncflow.core.barrier import count
 from asyncflow.core.events import stop_listening
-from asyncflow.core.names import show
+from asyncflow.core.names import ON_LIST, show
 from asyncflow.core.state import CHILD, OPEN, STOPPED, WAIT, Node, RunState
 
 
@@ -34,6 +34,8 @@ def forget_children(state: RunState, node: Node) -> None:
             stop_listening(state, child)
         elif child.status == OPEN and child.kind == CHILD:
             _orphan(state, child)
+        elif child.kind == CHILD and ON_LIST in child.task:
+            state.agenda.forgotten.append(state.child_id(child))
 
 
 def _orphan(state: RunState, child: Node) -> None:

@@ -197,6 +197,9 @@ class MemoryStore:
             run.checkpoint, row.checkpoint = op.checkpoint, op.checkpoint.seq
         for key in op.freed:
             run.keys.pop(key, None)
+        for child in op.unwatched:
+            if child in run.watching:
+                del run.watching[child], self._runs[child].watchers[op.id]
         if op.forgive:
             run.refusers = None
         if run.takers is not None:
@@ -395,11 +398,14 @@ class MemoryStore:
         return self._runs[id].checkpoint if id in self._runs else None
 
     async def purge(self, before: float, limit: int) -> bool:
-        def needed(run: _Run) -> bool:
-            return any(id in self._runs and self._runs[id].row.status not in FINAL for id in run.watchers)
+        def is_spent(run: _Run) -> bool:
+            watchers = (self._runs[id].row.status for id in run.watchers if id in self._runs)
+            if run.row.status == "failed" and UNLISTED in run.row.machine and run.holder is None:
+                return all(status == "completed" for status in watchers)
+            return run.row.status in FINAL and all(status in FINAL for status in watchers)
 
-        old = (id for id, run in self._runs.items() if run.row.status in FINAL and run.row.updated <= before)
-        doomed = list(itertools.islice((id for id in old if not needed(self._runs[id])), limit))
+        old = (id for id, run in self._runs.items() if run.row.updated <= before and is_spent(run))
+        doomed = list(itertools.islice(old, limit))
         for id in doomed:
             run = self._runs.pop(id)
             self._memory.ticks.get(run.row.machine, {}).pop(id, None)
@@ -407,7 +413,7 @@ class MemoryStore:
                 self._runs[watcher].watching.pop(id, None)
             for watched in run.watching.keys() & self._runs.keys():
                 self._runs[watched].watchers.pop(id, None)
-        return len(doomed) == limit
+        return bool(doomed)  # what they watched may be next
 
     async def version(self) -> int:
         return self._memory.commits - self._own_commits

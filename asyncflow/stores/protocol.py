@@ -111,6 +111,8 @@ class Append(Value):
     """Forget that any worker has refused the run."""
     freed: Sequence[str] = ()
     """Keys of mail to forget, so that the next `Send` with each is delivered."""
+    unwatched: Sequence[str] = ()
+    """Runs to watch no longer, so that they may be purged before this one ends."""
 
     def is_step(self, completes: bool = False) -> bool:
         """Whether it only adds batches to a run that goes on, or that `completes`. Stores have short cuts for these.
@@ -241,7 +243,11 @@ class Store(Protocol):
     async def checkpoint(self, id: str) -> Checkpoint | None: ...
 
     async def purge(self, before: float, limit: int) -> bool:
-        """Delete up to `limit` rows of final runs that no unfinished run watches. True if more may be left."""
+        """Delete up to `limit` rows of final runs that no unfinished run watches. True if more may be left.
+
+        An unlisted run that has failed goes too, as only a retry of its watcher could continue it. That watcher must
+        have completed or gone, since one that was cancelled may be resumed.
+        """
 
     async def version(self) -> int:
         """A hint: it changes when another connection commits."""

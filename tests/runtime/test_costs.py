@@ -1,14 +1,16 @@
 """Costs follow the job. These tests count reads, bytes and objects, and time nothing."""
 
 import asyncio
+import contextlib
 import random
+import time
 from collections import Counter
 
 import asyncpg
 import attrs
 import pytest
 
-from asyncflow import Machine, Runtime, Schedule, again, child, emit, fork, wait
+from asyncflow import Machine, RunFailed, Runtime, Schedule, TaskFailed, again, child, emit, fork, wait
 from asyncflow.core import checkpoint
 from asyncflow.stores.memory import Memory, MemoryStore
 from asyncflow.stores.postgres.schema import FORMAT
@@ -279,3 +281,65 @@ async def test_postgres_finds_a_schedules_newest_tick_without_reading_other_runs
     finally:
         await db.close()
     assert looks[0] > 0 and looks[1] < 10
+
+
+async def kept_calls(runtime):
+    """The statuses of the runs of task list "far" that the shortest retention leaves."""
+    store = (await runtime.connection()).store
+    while await store.purge(time.time() + 60, 3):
+        pass
+    return sorted(row.status for row in await store.scan(f"m{UNLISTED}far", None, None, 1000))
+
+
+@pytest.mark.parametrize("rounds", [2, 20])
+async def test_retention_takes_the_task_list_calls_of_a_loops_past_rounds(start, rounds):
+    m = Machine("m")
+
+    @m.task(task_list="far")
+    async def sync(number: int) -> None:
+        if number:
+            raise ValueError(number)
+
+    @m.state
+    async def serve(left: int) -> None:
+        if not left:
+            await wait("never")
+        await fork(sync, range(2), return_exceptions=True)
+        with contextlib.suppress(TaskFailed):
+            await sync(1)
+        return again(left - 1)
+
+    runtime = await start(m)
+    await (run := await runtime.start(m, rounds)).until_waiting()
+    assert (await run.describe()).status == "waiting"
+    assert await kept_calls(runtime) == []
+
+
+@pytest.mark.parametrize("ending", ["retry", "cancel"])
+async def test_retention_keeps_a_failed_task_list_call_only_while_a_retry_may_need_it(start, ending):
+    m, charges, is_broken = Machine("m"), [], True
+
+    @m.task
+    async def charge() -> None:
+        charges.append(1)
+
+    @m.task(task_list="far")
+    async def ship() -> None:
+        await charge()
+        if is_broken:
+            raise ValueError("no van")
+
+    @m.state
+    async def main() -> None:
+        await ship()
+
+    runtime = await start(m)
+    run = await runtime.start(m)
+    with pytest.raises(RunFailed):
+        await run.result()
+    assert await kept_calls(runtime) == ["failed"]
+    is_broken = False
+    await getattr(run, ending)()
+    while (await run.describe()).status not in ("completed", "cancelled"):
+        await asyncio.sleep(0)
+    assert (charges, await kept_calls(runtime)) == ([1], [])

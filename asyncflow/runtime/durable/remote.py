@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from asyncflow.core import records as r
+from asyncflow.core.names import ON_LIST
 from asyncflow.core.state import FAILED
 from asyncflow.errors import EncodingError, Skip
 from asyncflow.machine.context import CONTEXT
@@ -18,7 +19,6 @@ from asyncflow.runtime.durable.children import spawn
 from asyncflow.runtime.replay import values
 from asyncflow.runtime.replay.keys import REMOTE
 from asyncflow.runtime.run import reasons
-from asyncflow.stores.protocol import UNLISTED
 
 
 class _Job(msgspec.Struct):
@@ -34,7 +34,7 @@ class _Job(msgspec.Struct):
 
 
 def queue_name(machine: str, task_list: str) -> str:
-    return f"{machine}{UNLISTED}{task_list}"
+    return f"{machine}{ON_LIST}{task_list}"
 
 
 def assignment(input: bytes) -> r.Assigned:

@@ -59,6 +59,7 @@ class Journal:
         self._acks: deque[tuple[int, Callable[[], object]]] = deque()
         self._read: list[tuple[int, int]] = []
         self._freed: list[tuple[int, str]] = []
+        self._unwatched: list[tuple[int, str]] = []
 
     def add(self, record: Record, urgent: bool) -> None:
         data = encode(record)
@@ -107,6 +108,9 @@ class Journal:
 
     def free_key(self, key: str) -> None:
         self._freed.append((self._last, key))
+
+    def unwatch(self, ids: list[str]) -> None:
+        self._unwatched += [(self._last, id) for id in ids]
 
     def forgive(self) -> None:
         """Let the workers that have refused the run try it again."""
@@ -173,6 +177,8 @@ class Journal:
             append.read = _up_to(self._read, seq)
         if self._freed:
             append.freed = _up_to(self._freed, seq)
+        if self._unwatched:
+            append.unwatched = _up_to(self._unwatched, seq)
         self._confirming, self._to_confirm, self._sealed = self._to_confirm, None, seq
         self._unchecked += size
         is_time = self._unchecked > _CHECK_BYTES or seq > self._checked_until or not batches

@@ -153,6 +153,8 @@ class OwnedRun(abc.ABC):
         state, kind = self.state, type(record)
         apply(state, record)
         self.journal.add(record, kind not in _NOT_URGENT)
+        if state.agenda.forgotten:
+            self.journal.unwatch(state.agenda.take_forgotten())
         if node is not None:
             if kind is r.Looped and not node.parent:
                 self.journal.forgive()  # a new round needs nothing of the code that ran the last

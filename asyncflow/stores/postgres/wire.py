@@ -112,13 +112,15 @@ class _Packer:
                 "batches": [self._with_body(b.body, seq=b.seq, count=b.count, time=b.time) for b in op.batches],
             }
         )
-        if op.read or op.checkpoint or op.freed or op.forgive or op.refuses:
+        if op.read or op.checkpoint or op.freed or op.unwatched or op.forgive or op.refuses:
             extra: dict[str, object] = {"id": op.id, "epoch": op.epoch, "seq": op.seq, "read": list(op.read)}
             if op.checkpoint:
                 extra["checkpoint"] = op.checkpoint.seq
                 extra["pieces"] = [self._with_body(body, piece=n) for n, body in enumerate(op.checkpoint.pieces)]
             if op.freed:
                 extra["freed"] = list(op.freed)
+            if op.unwatched:
+                extra["unwatched"] = list(op.unwatched)
             if op.forgive or op.refuses:
                 extra |= {"forgive": op.forgive, "refuses": op.refuses, "reason": op.reason}
             work["extras"][round].append(extra)

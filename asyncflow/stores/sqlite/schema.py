@@ -70,6 +70,7 @@ MIGRATIONS = [
     create index offers_reverse on offers(run);
 
     create index runs_ticks on all_runs(machine) where substr(machine, -1) = char(31);
+    create index runs_failed_unlisted on all_runs(updated) where status = 'failed' and instr(machine, char(31));
 
     drop index inbox_due;
     create index inbox_due on inbox(run, due, at)

@@ -141,6 +141,9 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
             _save(db, op.id, op.checkpoint)
         if op.freed:
             db.executemany(f"delete from mail_keys where run = {_NUMBER} and key = ?", [(op.id, k) for k in op.freed])
+        if op.unwatched:
+            unwatched = [(id, op.id) for id in op.unwatched]
+            db.executemany(f"delete from watchers where run = {_NUMBER} and watcher = {_NUMBER}", unwatched)
         if op.forgive:
             db.execute("update all_runs set refusers = null where id = ? and refusers is not null", [op.id])
         if op.refuses:
@@ -184,14 +187,18 @@ def _send(db: Connection, op: Send) -> bool:
 def purge(db: Connection, before: float, limit: int, check: Check) -> bool:
     """A run loses its id at once and its rows a batch at a time, so nobody reads half a history."""
     doomed = "select number from all_runs where id is null"
-    old = """select number from all_runs run where status in ('completed', 'cancelled') and updated <= ?
-        and not exists(select 1 from watchers join all_runs parent on parent.number = watcher
-            where watchers.run = run.number and parent.status not in ('completed', 'cancelled', 'purged'))"""
+    watcher = "select 1 from watchers join all_runs parent on parent.number = watcher where watchers.run = run.number"
+    old = f"""select number from all_runs run where status in ('completed', 'cancelled') and updated <= ?1
+            and not exists({watcher} and parent.status not in ('completed', 'cancelled', 'purged'))
+        union all select number from all_runs run where status = 'failed' and instr(machine, char(31)) and updated <= ?1
+            and owner is null and refusers is null
+            and not exists({watcher} and parent.status not in ('completed', 'purged'))"""
     if not db.execute(f"select exists({doomed}) or exists({old})", [before]).fetchone()[0]:
         return False
     begin(db, check)
     if not db.execute(doomed).fetchone():
-        db.execute(f"update all_runs set id = null, status = 'purged' where number in ({old} limit ?)", [before, limit])
+        taken = f"{old} limit ?2"
+        db.execute(f"update all_runs set id = null, status = 'purged' where number in ({taken})", [before, limit])
     for table, key, column in (
         ("history", "rowid", "run"),
         ("checkpoints", "rowid", "run"),

@@ -160,7 +160,7 @@ begin
             select op.*, number
             from jsonb_to_recordset(extras) op(
                     id text, epoch bigint, seq bigint, read bigint[], checkpoint bigint, pieces jsonb,
-                    freed text[], forgive boolean, refuses boolean, reason text
+                    freed text[], unwatched text[], forgive boolean, refuses boolean, reason text
                 ),
                 run_named(op.id) run
             where (run.epoch, run.seq) = (op.epoch, op.seq)
@@ -177,6 +177,10 @@ begin
             if extra.freed is not null then
                 delete from mail_keys
                 where run = extra.number and key = any(array(select brief(name) from unnest(extra.freed) name));
+            end if;
+            if extra.unwatched is not null then
+                delete from watchers where watcher = extra.number
+                    and run = any(array(select child.number from unnest(extra.unwatched) name, run_named(name) child));
             end if;
             if extra.forgive then
                 update runs set refusers = null where number = extra.number and refusers is not null;

@@ -53,6 +53,7 @@ create index runs_claimable on runs(brief(machine), due, number)
 create index runs_refused on runs(brief(machine), offered, due)
     where refusers is not null and owner is null and status in ('running', 'waiting', 'failed', 'blocked');
 create index runs_ticks on runs(brief(machine), number) where right(machine, 1) = chr(31);
+create index runs_failed_unlisted on runs(number) where status = 'failed' and strpos(machine, chr(31)) > 0;
 
 create table offers(worker text collate "C", machine text collate "C", run bigint, primary key (worker, machine, run))
     with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);

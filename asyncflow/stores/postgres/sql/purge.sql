@@ -1,9 +1,12 @@
 -- Retention.
 
-create or replace function is_needed(child bigint) returns boolean language sql stable as $$
+-- A watcher that was cancelled may be resumed, and would then retry a child that has failed.
+create or replace function is_needed(child bigint, has_failed boolean) returns boolean language sql stable as $$
     select exists(
-        select from watchers where run = child
-            and (select status from runs where number = watcher) not in ('completed', 'cancelled', 'purged')
+        select from watchers where run = child and (
+            select status not in ('completed', 'purged') and (has_failed or status <> 'cancelled')
+            from runs where number = watcher
+        )
     )
 $$;
 
@@ -21,15 +24,21 @@ begin
     doomed := array(select number from runs where status = 'purged');
     if doomed = '{}' then
         doomed := array(
-            select number from runs where finished <= before and not is_needed(number)
+            select number from runs where finished <= before and not is_needed(number, false)
             order by finished limit most for update skip locked
+        );
+        doomed := doomed || array(
+            select number from runs
+            where status = 'failed' and strpos(machine, chr(31)) > 0 and updated <= before
+                and owner is null and refusers is null and not is_needed(number, true)
+            order by number limit most - cardinality(doomed) for update skip locked
         );
         if doomed = '{}' then
             return false;
         end if;
         with taken as (
             update runs set id = null, status = 'purged', finished = null, owner = null
-            where number = any(doomed) and not is_needed(number) returning number
+            where number = any(doomed) and not is_needed(number, status = 'failed') returning number
         )
         select array_agg(number) into doomed from taken;
     end if;
