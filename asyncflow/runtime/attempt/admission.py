@@ -32,8 +32,8 @@ from asyncflow.runtime.shared.time_limits import TimeLimit
 _OUTSIDE_FORKS, _GOING_ON, _BEGINNING = range(SLOT_RANKS)
 
 
-class Admission(msgspec.Struct, gc=False, eq=False):
-    """There is one for each attempt, so the garbage collector is spared them. An attempt's end breaks its circles."""
+class Admission(msgspec.Struct, eq=False):
+    """A struct, as one is made for each attempt."""
 
     _run: OwnedRun
     _signature: Signature
