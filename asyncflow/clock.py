@@ -41,6 +41,9 @@ class Alarm(Protocol):
     def cancel(self) -> None: ...
 
 
+_NOTHING = contextlib.nullcontext()
+
+
 class Clock:
     """Wall-clock time. The last two methods are hooks for a clock that skips ahead."""
 

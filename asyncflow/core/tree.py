@@ -14,10 +14,10 @@ def attach(state: RunState, node: Node) -> None:
         parent.children = {}
     parent.children[node.path] = None
     parent.last_call = state.seq
-    # Clean-up may get the path of a call that had begun, unrecorded, before a crash. It must not get its key too.
-    node.round = parent.interrupted if parent.interrupted > parent.renewed else parent.renewed
-    if parent.interrupted and not node.harmless:
-        parent.cleaned_up = True
+    if parent.interrupted or parent.renewed:
+        # Clean-up may get the path of a call that had begun, unrecorded, before a crash. It must not get its key too.
+        node.round = max(parent.interrupted, parent.renewed)
+        parent.cleaned_up |= bool(parent.interrupted and not node.harmless)
     state.nodes[node.path] = node
 
 

@@ -191,15 +191,10 @@ class MemoryStore:
             run.history += op.batches
             row.crashes = 0
         row.seq, row.status, row.reason, row.updated = op.next_seq, op.status, op.reason, now
-        for id in op.read:
-            run.inbox.pop(id, None)
         if op.checkpoint:
             run.checkpoint, row.checkpoint = op.checkpoint, op.checkpoint.seq
-        for key in op.freed:
-            run.keys.pop(key, None)
-        for child in op.unwatched:
-            if child in run.watching:
-                del run.watching[child], self._runs[child].watchers[op.id]
+        if op.read or op.freed or op.unwatched:
+            self._forget(run, op)
         if op.forgive:
             run.refusers = None
         if run.takers is not None:
@@ -218,6 +213,15 @@ class MemoryStore:
                 if watcher in self._runs and self._runs[watcher].row.status not in FINAL:
                     self._post(self._runs[watcher], 0.0, now, b"", op.id)
         return True
+
+    def _forget(self, run: _Run, op: Append) -> None:
+        for id in op.read:
+            run.inbox.pop(id, None)
+        for key in op.freed:
+            run.keys.pop(key, None)
+        for child in op.unwatched:
+            if child in run.watching:
+                del run.watching[child], self._runs[child].watchers[op.id]
 
     def _send(self, op: Send) -> bool:
         run = self._runs.get(op.id)

@@ -343,3 +343,20 @@ async def test_retention_keeps_a_failed_task_list_call_only_while_a_retry_may_ne
     while (await run.describe()).status not in ("completed", "cancelled"):
         await asyncio.sleep(0)
     assert (charges, await kept_calls(runtime)) == ([1], [])
+
+
+async def test_branches_that_wait_with_a_large_shared_value_hold_up_no_others():
+    m, answered = Machine("m"), asyncio.Event()
+
+    @m.task
+    async def ask(number: int, form: str) -> None:
+        await wait(f"answer {number}")
+        answered.set()
+
+    @m.state
+    async def main() -> None:
+        await fork(ask, range(40), "x" * 2_000_000)
+
+    async with Runtime(m, store="memory://") as runtime:
+        await (await runtime.start(m)).signal("answer 39")
+        await answered.wait()

@@ -228,16 +228,16 @@ class Admission(msgspec.Struct, eq=False):
         if self.pool_slot is not None:
             self.pool_slot.release()
             self.pool_slot = None
-        lender = self._lender
-        if lender is not None and lender._is_over:
-            lender = None
-        if lender is not None and self._has_borrowed:
+        lender, slots = self._lender, self._run.services.slots
+        if self._has_borrowed and lender:
             lender._has_lent = False
         if self._has_slot or self._has_spare:
             self._has_slot = self._has_spare = False
-            slots = self._run.services.slots
-            is_wanted = not slots.free and self.in_fork and slots.is_wanted(_OUTSIDE_FORKS)
-            if is_wanted or lender is None or lender._has_slot or lender._has_spare or lender._has_lent:
+            if (
+                lender is None
+                or (lender._has_slot or lender._has_spare or lender._has_lent or lender._is_over)
+                or (not slots.free and self.in_fork and slots.is_wanted(_OUTSIDE_FORKS))
+            ):
                 slots.release()
             elif lender._borrowers:
                 lender._keep()

@@ -99,10 +99,9 @@ class Attempt(Scope):
                 await self._prepare()
             if node.kind == STATE and arguments.complete(run, node, signature):
                 await run.journal.durable()
-            size = sum(map(len, self._shared)) if self._shared else 0
-            if size > LARGE_BYTES or not admission.enter_at_once():
+            if (self._shared and sum(map(len, self._shared)) > LARGE_BYTES) or not admission.enter_at_once():
                 await admission.enter(self._limit_key, self._key_of_work)
-                if size > LARGE_BYTES:
+                if self._shared and (size := sum(map(len, self._shared))) > LARGE_BYTES:
                     await services.decoding.turn(size)
                 if self._should_stand_down():
                     admission.end()

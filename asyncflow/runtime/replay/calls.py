@@ -129,6 +129,8 @@ class Calls:
             raise asyncio.CancelledError
         if (handled := sys.exception()) is not None:  # it may have been made before the handler, and awaited in it
             self._note_handled(key, handled, [])
+        if not (self.rerun or self._matching or caller.node.cancelled or key in run.state.nodes):
+            return None
         if self._matching is not None:
             with self.comparing():
                 fresh.path = await self._matching.path_of(fresh, self.keys.taken[key][1], fits)

@@ -10,7 +10,8 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Protocol, TypeVar
+from operator import itemgetter
+from typing import Any, Literal, Protocol
 
 from asyncflow.client.committer import Committer
 from asyncflow.core.records import Record, encode, pack
@@ -21,13 +22,7 @@ _BATCH_BYTES = 256 << 10
 _COPY_BYTES = 4096
 _CHECK_BYTES = 64 << 10
 
-T = TypeVar("T")
-
-
-def _up_to(entries: list[tuple[int, T]], seq: int) -> list[T]:
-    taken = [each for written, each in entries if written <= seq]
-    del entries[: len(taken)]
-    return taken
+_Field = Literal["read", "freed", "unwatched", "forgive"]
 
 
 class Owner(Protocol):
@@ -50,16 +45,15 @@ class Journal:
         self.status: Status = "running"
         self.due: float | None = None
         self._reason: str | None = None
-        self._release = self._closed = self._has_news = self._marked = self._forgive = False
+        self._release = self._closed = self._has_news = self._marked = False
         self._pending: list[bytes] = []
         self._size = self._uncounted = 0
         """The bytes of those, and how many of them the committer has not been told of."""
         self._unchecked, self._checked_until = 0, seq + committer.tuning.checkpoint_records // 8
         """Whether a checkpoint is due is asked only now and then."""
         self._acks: deque[tuple[int, Callable[[], object]]] = deque()
-        self._read: list[tuple[int, int]] = []
-        self._freed: list[tuple[int, str]] = []
-        self._unwatched: list[tuple[int, str]] = []
+        self._riders: list[tuple[int, _Field, Any]] = []
+        """What goes into a field of the append that holds a certain record."""
 
     def add(self, record: Record, urgent: bool) -> None:
         data = encode(record)
@@ -103,22 +97,22 @@ class Journal:
     # What goes in the commit that holds all that has been added so far.
 
     def mark_read(self, mail: int) -> None:
-        self._read.append((self._last, mail))
+        self._riders.append((self._last, "read", mail))
         self.flush()
 
     def free_key(self, key: str) -> None:
-        self._freed.append((self._last, key))
+        self._riders.append((self._last, "freed", key))
 
     def unwatch(self, ids: list[str]) -> None:
-        self._unwatched += [(self._last, id) for id in ids]
+        self._riders += [(self._last, "unwatched", id) for id in ids]
 
     def forgive(self) -> None:
         """Let the workers that have refused the run try it again."""
-        self._forgive = True
+        self._riders.append((self._last, "forgive", True))
 
     def folded_mail(self) -> set[int]:
         """What has been read but is still in the store, provided that no commit is in flight."""
-        return {mail for _, mail in self._read}
+        return {mail for _, field, mail in self._riders if field == "read"}
 
     # Waiting for the store.
 
@@ -152,40 +146,43 @@ class Journal:
     # For the committer.
 
     def seal(self, budget: int, now: float) -> tuple[Append, int]:
-        pending, size, most = self._pending, self._size, self._committer.tuning.batch_records
+        pending, size, stored, tuning = self._pending, self._size, self.stored, self._committer.tuning
         if self._uncounted:
             self._committer.count(self._uncounted)
             self._uncounted = 0
-        if size <= _BATCH_BYTES and 0 < len(pending) <= most:
-            batches, seq = [Batch(self.stored + 1, len(pending), now, pack(pending))], self._last
+        if size <= _BATCH_BYTES and 0 < (count := len(pending)) <= tuning.batch_records:
+            batches, seq = [Batch(stored + 1, count, now, pack(pending))], self._last
             pending.clear()
         else:
-            batches, seq, size = self._take_batches(budget, most, now)
-        self._size -= size
+            batches, seq, size = self._take_batches(budget, tuning.batch_records, now)
         if pending:
-            append = Append(self._id, self._epoch, self.stored, batches, "running")
+            append = Append(self._id, self._epoch, stored, batches, "running")
             self._committer.mark(self, 0)
         else:
-            status, reason, release = self.status, self._reason, self._release
-            append = Append(
-                self._id, self._epoch, self.stored, batches, status, reason, release, self.due, local=self._local
-            )
-            if self._forgive:
-                append.forgive = True
-            self._marked = self._has_news = self._forgive = False
-        if self._read:
-            append.read = _up_to(self._read, seq)
-        if self._freed:
-            append.freed = _up_to(self._freed, seq)
-        if self._unwatched:
-            append.unwatched = _up_to(self._unwatched, seq)
-        self._confirming, self._to_confirm, self._sealed = self._to_confirm, None, seq
-        self._unchecked += size
-        is_time = self._unchecked > _CHECK_BYTES or seq > self._checked_until or not batches
-        if (is_time or self.status != "running") and self.status not in FINAL and self._owner is not None:
-            append.checkpoint = self._owner.checkpoint_for(seq, self._unchecked)
-            self._unchecked, self._checked_until = 0, seq + self._committer.tuning.checkpoint_records // 8
+            append = Append(self._id, self._epoch, stored, batches, self.status, self._reason, self._release, self.due)
+            append.local = self._local
+            self._marked = self._has_news = False
+        if self._riders:
+            self._add_riders(append, seq)
+        if self._to_confirm is not None:
+            self._confirming, self._to_confirm = self._to_confirm, None
+        self._size -= size
+        self._sealed = seq
+        self._unchecked = unchecked = self._unchecked + size
+        is_time = unchecked > _CHECK_BYTES or seq > self._checked_until or not batches or self.status != "running"
+        if is_time and self.status not in FINAL and self._owner is not None:
+            append.checkpoint = self._owner.checkpoint_for(seq, unchecked)
+            self._unchecked, self._checked_until = 0, seq + tuning.checkpoint_records // 8
         return append, size
+
+    def _add_riders(self, append: Append, seq: int) -> None:
+        values: dict[_Field, list[Any]] = {}
+        count = bisect_right(self._riders, seq, key=itemgetter(0))
+        for _, field, value in self._riders[:count]:
+            values.setdefault(field, []).append(value)
+        del self._riders[:count]
+        for field, each in values.items():
+            setattr(append, field, True if field == "forgive" else each)
 
     def _take_batches(self, budget: int, most: int, now: float) -> tuple[list[Batch], int, int]:
         """With the last record in them, and their size."""
@@ -210,6 +207,7 @@ class Journal:
         acks = self._acks
         if self._confirming is not None:
             resolve(self._confirming)
+            self._confirming = None
         try:
             while acks and acks[0][0] <= stored and not self._closed:
                 acks.popleft()[1]()

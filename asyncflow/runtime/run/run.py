@@ -123,6 +123,7 @@ class OwnedRun(abc.ABC):
         """Until then nobody can have taken it for want of a lease."""
         self._reacting = True
         """Records are folded, and acted on later: by whoever is acting on them now, or once the run has loaded."""
+        self._windows: dict[int, ForkWindows] = {}
         self._children: dict[str, list[Callable[[r.Closed | None], None]]] = {}
 
     @abc.abstractmethod
@@ -153,6 +154,8 @@ class OwnedRun(abc.ABC):
         state, kind = self.state, type(record)
         apply(state, record)
         self.journal.add(record, kind not in _NOT_URGENT)
+        if kind is r.Called:  # the commonest, and nothing follows from it
+            return
         if state.agenda.forgotten:
             self.journal.unwatch(state.agenda.take_forgotten())
         if node is not None:
@@ -277,10 +280,6 @@ class OwnedRun(abc.ABC):
             self._windows[depth] = ForkWindows(self.services.loop, self.services.window)
         return self._windows[depth]
 
-    @functools.cached_property
-    def _windows(self) -> dict[int, ForkWindows]:
-        return {}
-
     def turnstile(self, pool: object) -> Slots:
         """Only so many of its attempts queue at a pool at a time, so that other runs get their turns."""
         if pool not in self._turnstiles:
@@ -364,12 +363,12 @@ class OwnedRun(abc.ABC):
 
     def check_rest(self, however_wide: bool = False) -> None:
         """Soon, see whether the run has come to wait."""
-        members = self.scheduler.members
-        may_rest = self._timers or self.state.waiters or self._children or self.pins or self._may_be_stranded
-        may_rest = may_rest or not members or self.services.draining
-        if not may_rest or self._checking or self.phase is not RUNNING:
+        may_wait = self._timers or self.state.waiters or self._children or self.pins or self._may_be_stranded
+        if not may_wait and self.scheduler.members and not self.services.draining:
             return
-        if len(members) > _NARROW and not however_wide:
+        if self._checking or self.phase is not RUNNING:
+            return
+        if len(self.scheduler.members) > _NARROW and not however_wide:
             self._holder.recheck(self)
         else:
             self._checking = True
@@ -386,7 +385,7 @@ class OwnedRun(abc.ABC):
         self._checking = False
         if self.phase is not RUNNING:
             return
-        if not self.is_at_rest():
+        if not self.is_at_rest() or (self._windows and any([each.widen() for each in self._windows.values()])):
             self._holder.recheck(self)
             return
         self.phase = WAITING

@@ -17,22 +17,23 @@ _TURNS = 64
 
 class Windowed(Protocol):
     def is_wide(self) -> bool: ...
+    def widen(self) -> bool: ...
     def schedule_step(self) -> None: ...
 
 
 class ForkWindows:
     def __init__(self, loop: asyncio.AbstractEventLoop, window: int) -> None:
         self._loop, self._window = loop, window
-        self._joins = 0
+        self._joins: dict[Windowed, None] = {}
         self._favoured: set[Windowed] = set()
         self._put_off: deque[Windowed] = deque()
         self._counting = False
 
-    def enter(self) -> None:
-        self._joins += 1
+    def enter(self, join: Windowed) -> None:
+        self._joins[join] = None
 
     def leave(self, join: Windowed) -> None:
-        self._joins -= 1
+        del self._joins[join]
         self._favoured.discard(join)
 
     def favour_if_free(self, join: Windowed) -> None:
@@ -40,12 +41,16 @@ class ForkWindows:
             self._favoured.add(join)
 
     def width(self, join: Windowed) -> int:
-        return self._window if join in self._favoured else max(1, self._window // self._joins)
+        return self._window if join in self._favoured else max(1, self._window // len(self._joins))
+
+    def widen(self) -> bool:
+        """For a run whose branches all wait, perhaps for one that has yet to begin. Gives whether any more will."""
+        return any([join.widen() for join in self._joins])
 
     def schedule(self, join: Windowed) -> None:
         """Have the join take its next step: at once, or later if it can wait."""
         if (
-            self._joins * _SMALL_SHARE < self._window
+            len(self._joins) * _SMALL_SHARE < self._window
             or join in self._favoured
             or not any([each.is_wide() for each in self._favoured])
         ):

@@ -8,6 +8,7 @@
 
 import contextvars
 import functools
+import sys
 from collections import deque
 from typing import Protocol
 
@@ -55,7 +56,7 @@ class Join:
         self._context = contextvars.copy_context()
         self._context.run(CONTEXT.set, None)  # its steps are no sign that its caller is busy
         run.scheduler.enter(node.path, self)
-        self._windows.enter()
+        self._windows.enter(self)
         if not self._limit:
             self._windows.favour_if_free(self)
         recorded = [child for child in run.state.children(node) if child.kind == BRANCH and child.status == OPEN]
@@ -75,6 +76,13 @@ class Join:
         if self._consumer is not None and self._consumer.backlog() > width:
             return 0
         return width - self._running - len(self._source.items)
+
+    def widen(self) -> bool:
+        """Stop sparing memory for copies of `shared`. Gives whether that lets more branches begin."""
+        had_room, self._most = self.room() > 0, sys.maxsize
+        if widened := not had_room and self.room() > 0:
+            self.step_soon()
+        return widened
 
     def is_wide(self) -> bool:
         return self._barrier.pulled + self._barrier.admitted >= self._run.services.tuning.wide_fork
