@@ -4,9 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 from datetime import datetime
-from typing import Any, Self, TypeVar, get_args
-
-import cattrs
+from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection, fresh_id
@@ -22,6 +20,9 @@ from asyncflow.machine.machine import Machine
 from asyncflow.stores import from_url
 from asyncflow.stores.protocol import Status, Store
 from asyncflow.tuning import DEFAULT, Tuning
+
+if TYPE_CHECKING:
+    import cattrs
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -40,7 +41,7 @@ class Client:
         self,
         store: str | Store = DEFAULT_STORE,
         *,
-        converter: cattrs.Converter | None = None,
+        converter: "cattrs.Converter | None" = None,
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
         tuning: Tuning = DEFAULT,

@@ -1,11 +1,10 @@
 """The codec's public face, where bytes come and go and every failure becomes an `EncodingError`."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
-
-import cattrs
+from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from asyncflow.codec import marks, wire
 from asyncflow.codec.annotations import describe
@@ -20,6 +19,10 @@ from asyncflow.codec.untyped import Loose, Plain
 from asyncflow.codec.wire import dumps, parse
 from asyncflow.errors import DefinitionError, EncodingError
 
+if TYPE_CHECKING:
+    import cattrs
+
+_LARGE_BYTES = 256 << 10
 _DOLLAR, _BRACE, _BRACKET = b"${["
 _JUDGED = ord(Mark.JUDGED.value)
 
@@ -86,12 +89,23 @@ def _decoder(shape: Shape) -> Callable[[bytes], Any]:
     return decode
 
 
+def _uncollected(decode: Callable[[bytes], Any], data: bytes) -> Any:
+    """The garbage collector would pass over a large value's new objects again and again, and none is garbage."""
+    gc.disable()
+    try:
+        return decode(data)
+    finally:
+        gc.enable()
+
+
 def _marked_decoder(shape: Shape, unjudged: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
     load = shape.load
 
     def decode(data: bytes) -> Any:
         if len(data) < 2 or data[1] != _JUDGED:
             return unjudged(data)
+        if len(data) > _LARGE_BYTES and gc.isenabled():
+            return _uncollected(decode, data)
         try:
             return load(parse(data), True)
         except Exception as error:
@@ -202,7 +216,7 @@ class Form:
 class Codec:
     """Forms for annotations. `converter` lends its hooks for the user's own types, and is not changed."""
 
-    def __init__(self, converter: cattrs.Converter | None = None) -> None:
+    def __init__(self, converter: "cattrs.Converter | None" = None) -> None:
         self._shapes = Registry(converter)
         self._forms: dict[Any, Form] = {}
         self._readers: dict[tuple[Form, Form], Callable[[bytes], Any]] = {}

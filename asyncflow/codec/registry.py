@@ -6,14 +6,12 @@ from collections.abc import Callable
 from enum import Enum, Flag
 from functools import cached_property
 from types import UnionType
-from typing import Annotated, Any, Literal, NewType, Union, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, Union, get_args
 
 import attrs
-import cattrs
 
 from asyncflow.codec import numpy_values
 from asyncflow.codec.annotations import alternatives, describe, origin_of
-from asyncflow.codec.budget import Budget
 from asyncflow.codec.classes import AttrsClass, Dataclass, NamedTupleClass, TypedDictClass
 from asyncflow.codec.containers import ARRAYS, Array, Dictionary, FixedTuple, is_fixed_tuple
 from asyncflow.codec.marks import Mark
@@ -25,6 +23,9 @@ from asyncflow.codec.unions import OneOf
 from asyncflow.codec.untyped import Loose, Plain
 from asyncflow.codec.user_hooks import Hooked, find_hooks
 from asyncflow.errors import DefinitionError
+
+if TYPE_CHECKING:
+    import cattrs
 
 
 def _unknown(annotation: Any) -> Shape:
@@ -55,33 +56,11 @@ _RULES: list[tuple[Callable[[Any], bool], Callable[[Any], Shape]]] = [
 _MODELS = {Mark.NONE: Model, Mark.SENT: SentModel, Mark.JUDGED: JudgedModel}
 
 
-class StrictConverter(cattrs.Converter):
-    """A converter whose hooks are shapes, for the user's hook factories. cattrs' stock hooks coerce."""
-
-    def __init__(self, shapes: Shapes) -> None:
-        super().__init__(forbid_extra_keys=True, detailed_validation=False)
-        self._shapes = shapes
-
-    def get_unstructure_hook(self, type: Any, cache_result: bool = True) -> Callable[[Any], Any]:
-        shape = self._shapes.shape(type)
-        return lambda value: shape.dump(value, Budget(), 0)
-
-    def get_structure_hook(self, type: Any, cache_result: bool = True) -> Callable[[Any, Any], Any]:
-        shape = self._shapes.shape(type)
-        return lambda data, _: shape.load(data)
-
-    def unstructure(self, obj: Any, unstructure_as: Any = None) -> Any:
-        return self.get_unstructure_hook(type(obj) if unstructure_as is None else unstructure_as)(obj)
-
-    def structure(self, obj: Any, cl: Any) -> Any:
-        return self.get_structure_hook(cl)(obj, cl)
-
-
 class Registry:
     """The shape of each annotation, made once. Each mark has a registry, so no value pays for the choice."""
 
     def __init__(
-        self, theirs: cattrs.BaseConverter | None, mark: Mark = Mark.JUDGED, kin: "Registry | None" = None
+        self, theirs: "cattrs.BaseConverter | None", mark: Mark = Mark.JUDGED, kin: "Registry | None" = None
     ) -> None:
         self.theirs, self.mark = theirs, mark
         self._shapes: dict[Any, Shape] = {}
@@ -95,7 +74,9 @@ class Registry:
         return self._by_mark[mark]
 
     @cached_property
-    def converter(self) -> cattrs.Converter:
+    def converter(self) -> "cattrs.Converter":
+        from asyncflow.codec.strict_converter import StrictConverter
+
         return StrictConverter(self)
 
     def alternatives(self, annotation: Any) -> list[Any]:

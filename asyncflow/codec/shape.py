@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from enum import Enum
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import attrs
-import cattrs
 
 from asyncflow.codec.annotations import describe
 from asyncflow.codec.budget import Budget
 from asyncflow.codec.marks import Mark
 from asyncflow.codec.wire import JSON_TYPES, TYPE, VALUE, tag_of
+
+if TYPE_CHECKING:
+    import cattrs
 
 DICTS = (dict, OrderedDict, defaultdict, Counter)
 
@@ -85,11 +87,11 @@ class Shapes(Protocol):
     """Where a shape finds the shapes of its parts."""
 
     @property
-    def converter(self) -> cattrs.Converter:
+    def converter(self) -> "cattrs.Converter":
         """These shapes as cattrs hooks."""
 
     @property
-    def theirs(self) -> cattrs.BaseConverter | None:
+    def theirs(self) -> "cattrs.BaseConverter | None":
         """The user's own hooks."""
 
     @property

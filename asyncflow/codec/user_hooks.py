@@ -6,9 +6,7 @@ reads its tables, as `Converter.copy` does.
 
 from collections.abc import Callable, Iterator
 from types import UnionType
-from typing import Any, NewType, Union, get_args
-
-import cattrs
+from typing import TYPE_CHECKING, Any, NewType, Union, get_args
 
 from asyncflow.codec.annotations import describe, origin_of
 from asyncflow.codec.budget import Budget
@@ -19,7 +17,10 @@ from asyncflow.codec.untyped import BUILTIN
 from asyncflow.codec.wire import OBJECT, VALUE, tag_of
 from asyncflow.errors import DefinitionError, EncodingError
 
-Maker = Callable[[cattrs.BaseConverter], Any]
+if TYPE_CHECKING:
+    import cattrs
+
+Maker = Callable[["cattrs.BaseConverter"], Any]
 
 
 def _registered(table: Any, defaults: int, annotation: Any) -> Maker | None:
@@ -43,7 +44,7 @@ def _registered(table: Any, defaults: int, annotation: Any) -> Maker | None:
     return None
 
 
-def find_hooks(theirs: cattrs.BaseConverter, annotation: Any) -> tuple[Maker | None, Maker | None]:
+def find_hooks(theirs: "cattrs.BaseConverter", annotation: Any) -> tuple[Maker | None, Maker | None]:
     """What makes the user's unstructuring and structuring hooks for an annotation, where they have any."""
     try:
         for_union = theirs._union_struct_registry.get(annotation)
@@ -58,7 +59,7 @@ def find_hooks(theirs: cattrs.BaseConverter, annotation: Any) -> tuple[Maker | N
 
 
 class Hooked(Leaf):
-    def __init__(self, annotation: Any, theirs: cattrs.BaseConverter) -> None:
+    def __init__(self, annotation: Any, theirs: "cattrs.BaseConverter") -> None:
         self.annotation = cls = annotation
         self.theirs = theirs
         self.proven: set[type] = set()

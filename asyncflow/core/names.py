@@ -24,6 +24,8 @@ _FORBIDDEN = re.compile("[\x00\x1e\x1f\ud800-\udfff]")
 
 
 def check_name(name: object, what: str) -> str:
+    if type(name) is str and name.isprintable() and 0 < len(name) <= MAX_NAME:
+        return name
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a string, not {type(name).__name__}")
     if not 0 < len(name) <= MAX_NAME:

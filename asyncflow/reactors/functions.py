@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
+from types import FunctionType
 from typing import Any
 
 from asyncflow.errors import PoolError
@@ -37,6 +38,8 @@ def unwrap_partial(fn: Function) -> Function:
 def is_async(fn: Function) -> bool:
     """Whether calling it only makes a coroutine. A class whose `__call__` is not `async def` may say so itself."""
     kind = type(fn := unwrap_partial(fn))
+    if kind is FunctionType:
+        return inspect.iscoroutinefunction(fn)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(kind.__call__) or hasattr(kind, "_is_async")
 
 

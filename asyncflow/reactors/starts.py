@@ -9,11 +9,13 @@ import contextlib
 import functools
 import importlib
 import os
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import tempfile
 
 Callback = Callable[[], None]
 
@@ -53,10 +55,12 @@ def _touch(path: Path) -> None:
 class _ByFiles(Starts):
     """A process pool is on this machine, so each call leaves an empty file."""
 
-    _folder: tempfile.TemporaryDirectory[str] | None = None
+    _folder: "tempfile.TemporaryDirectory[str] | None" = None
     _polling: asyncio.TimerHandle | None = None
 
     def _announcer(self, token: str) -> Callback:
+        import tempfile  # it is slow to load, and few runtimes need it
+
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="asyncflow-", ignore_cleanup_errors=True)
         folder = Path(self._folder.name)
         folder.mkdir(0o700, exist_ok=True)  # systems clear old temporary folders away

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 import attrs
-import cattrs
 
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.client import DEFAULT_STORE, Client
@@ -19,13 +18,17 @@ from asyncflow.history.strategies import TaskList
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.task import Task
 from asyncflow.reactors import ReactorPool
-from asyncflow.runtime.rehearsal.check import Misfit, check
 from asyncflow.runtime.schedules import Schedule, Ticker
 from asyncflow.runtime.shared import settings
 from asyncflow.runtime.worker.worker import Worker
 from asyncflow.stores import from_url
 from asyncflow.stores.protocol import UNLISTED, Store
 from asyncflow.tuning import DEFAULT, Tuning
+
+if TYPE_CHECKING:
+    import cattrs
+
+    from asyncflow.runtime.rehearsal.check import Misfit
 
 
 class _Companion(Client):
@@ -54,7 +57,7 @@ class Runtime(Client):
         grace: Duration = 10.0,
         park_after: Duration = 30.0,
         retention: Duration | None = None,
-        converter: cattrs.Converter | None = None,
+        converter: "cattrs.Converter | None" = None,
         clock: Clock | None = None,
         overrides: Mapping[Task[..., Any], Callable[..., Any]] | None = None,
         telemetry: Telemetry | None = None,
@@ -114,11 +117,13 @@ class Runtime(Client):
         """One that has this runtime's store and knows its machines' types, but executes nothing."""
         return _Companion(self._store, self.catalogue, self._clock, self._telemetry)
 
-    async def check(self) -> AsyncIterator[Misfit]:
+    async def check(self) -> AsyncIterator["Misfit"]:
         """The unfinished runs that this code would block, each with its `.id` and `.reason`. Use it before a deploy.
 
         It writes nothing and begins no call. A body that has recorded calls is rerun as far as the last of them.
         """
+        from asyncflow.runtime.rehearsal.check import check
+
         if self._entered:
             raise UsageError("check() is for a runtime that is not open, since opening it takes up the runs")
         self._entered = True

@@ -68,7 +68,7 @@ class Admission(msgspec.Struct, eq=False):
         """`work` gives the attempt's idempotency key."""
         if self._signature.gated:
             await self._pass_gate(limit_key())
-        if thread := self._run.services.pools.lingering_at(work):
+        if not self._signature.on_loop and (thread := self._run.services.pools.lingering_at(work)):
             await asyncio.shield(thread)
         await self._take_slots(self._lender)
 
@@ -108,8 +108,12 @@ class Admission(msgspec.Struct, eq=False):
         services, slot = self._run.services, None
         if not self._signature.on_loop:
             pool = services.pools.pool_for(self._signature)
-            async with self._run.turnstile(pool):
+            if not (turnstile := self._run.turnstile(pool)).take():
+                await turnstile.acquire()
+            try:
                 slot = await pool.slot()
+            finally:
+                turnstile.release()
         self.waits_for_slot = True
         try:
             if lender is None:

@@ -34,10 +34,11 @@ def of(run: OwnedRun, node: Node, signature: Signature, shared: Args) -> tuple[l
 
 def complete(run: OwnedRun, node: Node, signature: Signature) -> bool:
     """Record what reading a state's needs would add to them. Whether the state must wait for that to be durable."""
-    for slot, name in enumerate(node.needs if node.looped is None else (), len(node.args or ())):
-        occurrence = run.state.first[name]
-        if occurrence.is_compound and signature.accepts(len(node.args or ()) + len(node.needs)):
-            run.complete(name, occurrence, signature.form(slot).annotation)
+    slot, first = len(node.args or ()), run.state.first
+    for name in node.needs if node.looped is None else ():
+        if first[name].is_compound and signature.accepts(len(node.args or ()) + len(node.needs)):
+            run.complete(name, first[name], signature.form(slot).annotation)
+        slot += 1
     return run.completed_at > run.journal.stored
 
 

@@ -95,7 +95,8 @@ class Attempt(Scope):
         self.phase = QUEUED
         value = error = observed = None
         try:
-            if node.failures or node.round or node.cancelled or services.committer.queued > services.tuning.queue_bytes:
+            goes_on = node.failures or node.cancelled or (node.round and (node.parent or node.looped is not None))
+            if goes_on or services.committer.queued > services.tuning.queue_bytes:
                 await self._prepare()
             if node.kind == STATE and arguments.complete(run, node, signature):
                 await run.journal.durable()
