@@ -16,7 +16,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
 import msgspec
-from msgspec.structs import astuple
 
 from asyncflow.errors import StoreError
 
@@ -120,7 +119,9 @@ class Append(Value):
 
         It compares the whole, so that a field which the short cuts have not heard of keeps an append off them.
         """
-        return astuple(self)[4:] in (_COMPLETIONS if completes else _STEPS) and bool(self.batches)
+        status: Status = "completed" if completes else "running"
+        plain = Append(self.id, self.epoch, self.seq, self.batches, status, None, completes, local=self.local)
+        return self == plain and bool(self.batches)
 
     @property
     def refuses(self) -> bool:
@@ -132,10 +133,6 @@ class Append(Value):
         for batch in self.batches:
             seq += batch.count
         return seq
-
-
-_STEPS = [astuple(Append("", 0, 0, [], "running", local=local))[4:] for local in (True, False)]
-_COMPLETIONS = [astuple(Append("", 0, 0, [], "completed", release=True, local=local))[4:] for local in (True, False)]
 
 
 class Send(Value):
