@@ -28,6 +28,7 @@ from asyncflow.runtime.replay.matching import Fits, Matching
 from asyncflow.runtime.replay.order import Load, Order, Waiter
 from asyncflow.runtime.replay.rerun import Rerun
 from asyncflow.runtime.run import reasons
+from asyncflow.runtime.shared.empty import NO_DICT, NO_LIST
 from asyncflow.runtime.shared.introspection import Durable, handled_by, is_blocked
 from asyncflow.waiting import resolve
 
@@ -64,12 +65,12 @@ class Calls:
         self.order, self.keys = Order(caller), Keys(node.path)
         self.running: dict[str, None] = {}
         """Calls that are executing, or whose outcomes are not durable yet."""
-        self.in_time: list[str] = []
+        self.in_time: list[str] = NO_LIST
         """Timeouts whose blocks made calls and ended well. A retry replays those, and must not time them anew."""
-        self._loops: dict[str, Loop] = {}
+        self._loops: dict[str, Loop] = NO_DICT
         self._unstarted: dict[str, Coroutine[Any, Any, Any] | None] = {}
-        self._watchers: dict[asyncio.Future[None], str | None] = {}
-        self._postponed: list[str] = []
+        self._watchers: dict[asyncio.Future[None], str | None] = NO_DICT
+        self._postponed: list[str] = NO_LIST
         if node.renewed or node.matches:
             self._matching = Matching(self.run, node)
         if node.children:
@@ -194,6 +195,7 @@ class Calls:
         if node.cancelled or self.order.is_alone():
             self.launch(node, start)
         else:
+            self._postponed = self._postponed or []
             self._postponed.append(node.path)
             self.order.defer(functools.partial(contextvars.copy_context().run, self.launch, node, start))
 
@@ -249,7 +251,7 @@ class Calls:
 
     def _tell(self, node: Node, record: r.Record | None) -> None:
         self.running.pop(node.path, None)
-        waiter, loop = self.order.waiting.get(node.path), self._loops.get(node.path)
+        waiter, loop = self.order.waiting.get(node.path), self._loops.get(node.path) if self._loops else None
         if waiter and (waiter.leaving or not (loop or node.abandoned or node.status == STOPPED)):
             self.order.offer(waiter, node.settled or self.run.journal.stored, record)
         elif loop is not None:
@@ -297,6 +299,7 @@ class Calls:
     async def _until_ended(self, path: str | None) -> None:
         while self.running if path is None else path in self.running:
             watcher = self.run.services.loop.create_future()
+            self._watchers = self._watchers or {}
             self._watchers[watcher] = path
             self.run.check_rest()
             try:
@@ -307,10 +310,12 @@ class Calls:
     # What loops and timeouts tell it.
 
     def begin_loop(self, path: str, loop: Loop) -> None:
+        self._loops = self._loops or {}
         self._loops[path] = loop
 
     def end_loop(self, path: str) -> None:
-        self._loops.pop(path, None)
+        if path in self._loops:
+            del self._loops[path]
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -321,6 +326,7 @@ class Calls:
             self._busy -= 1
 
     def ended_in_time(self, timeout: str) -> None:
+        self.in_time = self.in_time or []
         self.in_time.append(timeout)
 
     # Questions.

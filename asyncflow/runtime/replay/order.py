@@ -21,6 +21,7 @@ from asyncflow.core.names import CALL
 from asyncflow.core.records import Failed
 from asyncflow.core.state import BRANCH, DONE, FAILED
 from asyncflow.runtime.replay.caller import Caller
+from asyncflow.runtime.shared.empty import NO_DICT, NO_LIST
 from asyncflow.runtime.shared.introspection import awaited_by, callbacks_of, is_blocked
 from asyncflow.waiting import resolve
 
@@ -62,12 +63,13 @@ class Order:
         self._unheeded = self._offers = 0
         self._caller, self._run, self._loop = caller, caller.run, caller.run.services.loop
         self.waiting: dict[str, Waiter] = {}
-        self.unasked: dict[str, int] = {}
+        self.unasked: dict[str, int] = NO_DICT
         """Recorded calls that this attempt has yet to make, and where their outcomes are."""
-        self._expected: list[tuple[int, str]] = []
-        self._ready: list[tuple[int, int, Waiter]] = []
-        self._deferred: list[Callable[[], None]] = []
+        self._expected: list[tuple[int, str]] = NO_LIST
+        self._ready: list[tuple[int, int, Waiter]] = NO_LIST
+        self._deferred: list[Callable[[], None]] = NO_LIST
         if caller.node.children:
+            self.unasked, self._expected = {}, []
             for node in caller.run.state.children(caller.node):
                 if node.kind != BRANCH and not node.aside:
                     self.unasked[node.path] = node.settled
@@ -88,12 +90,14 @@ class Order:
         return self._driver is None and not self.waiting and asyncio.current_task() is self._caller.task
 
     def anticipate(self, path: str, seq: int) -> None:
+        self.unasked, self._expected = self.unasked or {}, self._expected or []
         self.unasked[path] = seq
         heappush(self._expected, (seq, path))
 
     def ask(self, path: str) -> None:
         self._unheeded = 0
-        self.unasked.pop(path, None)
+        if path in self.unasked:
+            del self.unasked[path]
         if self._asked is not None:
             resolve(self._asked)
 
@@ -142,6 +146,7 @@ class Order:
                 self._drive(True)
         else:
             self._offers += 1
+            self._ready = self._ready or []
             heappush(self._ready, (seq, self._offers, waiter))
             if self._asked is not None:
                 resolve(self._asked)
@@ -149,6 +154,7 @@ class Order:
 
     def defer(self, callback: Callable[[], None]) -> None:
         """Call back once the state has blocked with no outcome left to hand over."""
+        self._deferred = self._deferred or []
         self._deferred.append(callback)
         self._drive(True)
 
@@ -178,7 +184,7 @@ class Order:
         self._closed = True
 
     def stop(self) -> None:
-        self._deferred.clear()
+        self._deferred = NO_LIST
         if self._driver is not None:
             self._driver.cancel()
         self.cancel_waiters()
@@ -218,7 +224,7 @@ class Order:
                     if not self._deferred:
                         break
                     if blocked:
-                        deferred, self._deferred = self._deferred, []
+                        deferred, self._deferred = self._deferred, NO_LIST
                         for callback in deferred:
                             callback()
                     pause = True

@@ -15,6 +15,7 @@ from typing import Any, Literal, Protocol
 
 from asyncflow.client.committer import Committer
 from asyncflow.core.records import Record, encode, pack
+from asyncflow.runtime.shared.empty import NO_LIST
 from asyncflow.stores.protocol import FINAL, Append, Batch, Checkpoint, Status
 from asyncflow.waiting import resolve
 
@@ -52,7 +53,7 @@ class Journal:
         self._unchecked, self._checked_until = 0, seq + committer.tuning.checkpoint_records // 8
         """Whether a checkpoint is due is asked only now and then."""
         self._acks: deque[tuple[int, Callable[[], object]]] = deque()
-        self._riders: list[tuple[int, _Field, Any]] = []
+        self._riders: list[tuple[int, _Field, Any]] = NO_LIST
         """What goes into a field of the append that holds a certain record."""
 
     def add(self, record: Record, urgent: bool) -> None:
@@ -96,19 +97,24 @@ class Journal:
 
     # What goes in the commit that holds all that has been added so far.
 
+    def _ride(self, field: _Field, value: object) -> None:
+        self._riders = self._riders or []
+        self._riders.append((self._last, field, value))
+
     def mark_read(self, mail: int) -> None:
-        self._riders.append((self._last, "read", mail))
+        self._ride("read", mail)
         self.flush()
 
     def free_key(self, key: str) -> None:
-        self._riders.append((self._last, "freed", key))
+        self._ride("freed", key)
 
     def unwatch(self, ids: list[str]) -> None:
-        self._riders += [(self._last, "unwatched", id) for id in ids]
+        for id in ids:
+            self._ride("unwatched", id)
 
     def forgive(self) -> None:
         """Let the workers that have refused the run try it again."""
-        self._riders.append((self._last, "forgive", True))
+        self._ride("forgive", True)
 
     def folded_mail(self) -> set[int]:
         """What has been read but is still in the store, provided that no commit is in flight."""

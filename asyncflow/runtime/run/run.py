@@ -37,6 +37,7 @@ from asyncflow.runtime.run.scheduler import Scheduler
 from asyncflow.runtime.run.timers import START, Timers
 from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.run.windows import ForkWindows
+from asyncflow.runtime.shared.empty import NO_DICT
 from asyncflow.runtime.shared.services import Services
 from asyncflow.stores.protocol import Checkpoint, Status
 from asyncflow.waiting import Slots
@@ -123,8 +124,8 @@ class OwnedRun(abc.ABC):
         """Until then nobody can have taken it for want of a lease."""
         self._reacting = True
         """Records are folded, and acted on later: by whoever is acting on them now, or once the run has loaded."""
-        self._windows: dict[int, ForkWindows] = {}
-        self._children: dict[str, list[Callable[[r.Closed | None], None]]] = {}
+        self._windows: dict[int, ForkWindows] = NO_DICT
+        self._children: dict[str, list[Callable[[r.Closed | None], None]]] = NO_DICT
 
     @abc.abstractmethod
     def fire(self, paths: list[str]) -> None:
@@ -277,6 +278,7 @@ class OwnedRun(abc.ABC):
 
     def windows(self, depth: int) -> ForkWindows:
         if depth not in self._windows:
+            self._windows = self._windows or {}
             self._windows[depth] = ForkWindows(self.services.loop, self.services.window)
         return self._windows[depth]
 
@@ -291,6 +293,7 @@ class OwnedRun(abc.ABC):
         return {}
 
     def watch_child(self, id: str, callback: Callable[[r.Closed | None], None]) -> None:
+        self._children = self._children or {}
         self._children.setdefault(id, []).append(callback)
 
     def unwatch_child(self, id: str, callback: Callable[[r.Closed | None], None]) -> None:

@@ -15,6 +15,7 @@ from contextvars import Context
 from typing import Any, Protocol
 
 from asyncflow.core.state import Node
+from asyncflow.runtime.shared.empty import NO_DICT
 from asyncflow.waiting import lazy_task
 
 Work = Coroutine[Any, Any, None]
@@ -47,7 +48,7 @@ class Scheduler:
         self._loop = loop
         self.members: dict[str, Member] = {}
         """By the path of each one's node."""
-        self._helpers: dict[asyncio.Task[None], None] = {}
+        self._helpers: dict[asyncio.Task[None], None] = NO_DICT
         """Tasks that are no member's own, and those that have been cancelled."""
         self._on_drained: Callable[[], object] | None = None
 
@@ -68,6 +69,7 @@ class Scheduler:
         return task
 
     def _hold(self, task: asyncio.Task[None]) -> None:
+        self._helpers = self._helpers or {}
         self._helpers[task] = None
         task.add_done_callback(self._ended)
 

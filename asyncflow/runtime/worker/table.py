@@ -17,6 +17,8 @@ from asyncflow.runtime.worker.resident import Resident
 
 _FEW = 64
 """With more timers and tasks than this, runs park together at the next tick, so that those are looked over once."""
+_SECONDS_EACH = 1e-4
+"""For each of those, this long passes before they are looked over again, so that it takes a hundredth of the time."""
 _PINNED_AT_ONCE = 200
 _CHEAP_RERUN = 100
 """For each so many calls and items that its rerun would go over, a waiting run stays for `park_after` once more."""
@@ -36,7 +38,7 @@ def _since(times: dict[str, float], moment: float, most: int) -> list[str]:
 
 class RunTable:
     _served = _commits = 0
-    _looked_at = 0.0
+    _looked_at = _parked_at = 0.0
 
     def __init__(self, services: Services, queues: Mapping[str, Queue], listener: Listener) -> None:
         self._services, self._queues, self._listener = services, queues, listener
@@ -180,7 +182,9 @@ class RunTable:
             self._park_soon(self.runs[id])
         if now > self._looked_at + interval:
             self._watch_those_that_may_stir(now)
-        self.park()
+        if now > self._parked_at + self._services.loop_view.size() * _SECONDS_EACH:
+            self._parked_at = now
+            self.park()
 
     def check_unsettled(self) -> None:
         unsettled, self._unsettled = self._unsettled, {}
