@@ -11,6 +11,9 @@ from collections.abc import Callable
 from asyncflow.core.state import OPEN, WAIT, Node
 from asyncflow.runtime.replay import keys
 from asyncflow.runtime.replay.keys import Keys
+from asyncflow.runtime.shared.empty import NO_DICT
+
+_NO_PATCHES = frozenset[str]()
 
 
 class Binding:
@@ -18,8 +21,8 @@ class Binding:
 
     def __init__(self, caller: Node, recorded: list[Node], taken: Keys, is_harmless: Callable[[Node], bool]) -> None:
         self._caller, self._recorded, self._taken, self._is_harmless = caller, recorded, taken.taken, is_harmless
-        self._key_paths = {path: key for key, path in (caller.matches or {}).items()}
-        self._asked_patches: set[str] = set()
+        self._key_paths = {path: key for key, path in caller.matches.items()} if caller.matches else NO_DICT
+        self._asked_patches: frozenset[str] = _NO_PATCHES
         self._groups: dict[bool, dict[str, list[str]]] = {}
         """By whether timers count, the paths of each group's binding keys, in order."""
         self._made: dict[tuple[bool, str], int] = {}
@@ -32,7 +35,7 @@ class Binding:
         return bool(self._recorded) and self.was_made(max(self._recorded, key=lambda node: node.added).path)
 
     def asked(self, patch: str) -> None:
-        self._asked_patches.add(patch)
+        self._asked_patches |= {patch}
 
     def _binding(self, timers: bool) -> dict[str, list[str]]:
         if timers not in self._groups:

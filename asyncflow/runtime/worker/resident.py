@@ -55,7 +55,7 @@ class Resident(OwnedRun):
         if alone:
             await self.services.committer.drained()  # the other suspects must be back in the store first
         self.state = state
-        if row.status == "waiting":
+        if row.status == "waiting" and any([node.kind == CHILD for node in state.nodes.values()]):
             self.unfinished_children = UnfinishedChildren(self.services.store, self.id, row.seq)
         if not state.declared:
             self.record(

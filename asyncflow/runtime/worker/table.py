@@ -18,7 +18,7 @@ from asyncflow.runtime.worker.resident import Resident
 _FEW = 64
 """With more timers and tasks than this, runs park together at the next tick, so that those are looked over once."""
 _SECONDS_EACH = 1e-4
-"""For each of those, this long passes before they are looked over again, so that it takes a hundredth of the time."""
+"""For each of those, this long passes before they are looked over again, up to a second, as looking is dear."""
 _PINNED_AT_ONCE = 200
 _CHEAP_RERUN = 100
 """For each so many calls and items that its rerun would go over, a waiting run stays for `park_after` once more."""
@@ -182,7 +182,7 @@ class RunTable:
             self._park_soon(self.runs[id])
         if now > self._looked_at + interval:
             self._watch_those_that_may_stir(now)
-        if now > self._parked_at + self._services.loop_view.size() * _SECONDS_EACH:
+        if now > self._parked_at + min(self._services.loop_view.size() * _SECONDS_EACH, 1.0):
             self._parked_at = now
             self.park()
 
