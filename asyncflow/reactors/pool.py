@@ -265,6 +265,9 @@ class ReactorPool(Generic[R]):
         return next((member for member in reversed(self._members) if member.idle), None) or self._make()
 
     def _for_slot(self) -> _Member[R] | None:
+        if len(self._members) == 1 and self._factory is None:  # as for the runtime's own threads, at every call
+            only = self._members[0]
+            return only if not only.leased and only.load < 1 else None
         free = [member for member in self._members if not member.leased]
         choices = [member for member in free if not member.made]
         made = [member for member in reversed(free) if member.made]

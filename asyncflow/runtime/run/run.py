@@ -61,7 +61,7 @@ _NOT_URGENT = frozenset([r.Declared, r.Assigned, r.Called, r.Forked, r.Pulled, r
 _NARROW = 32
 """A run with more than this in progress is costly to look over, and to rerun, so it is slower to rest and park."""
 _TURNS_TO_REST = 16
-_QUEUED_AT_A_POOL = 32
+_QUEUED_AT_A_POOL = 64
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")

@@ -17,7 +17,7 @@ from asyncflow.runtime.worker.resident import Resident
 
 _FEW = 64
 """With more timers and tasks than this, runs park together at the next tick, so that those are looked over once."""
-_SECONDS_EACH = 1e-4
+_SECONDS_EACH = 1e-5
 """For each of those, this long passes before they are looked over again, up to a second, as looking is dear."""
 _PINNED_AT_ONCE = 200
 _CHEAP_RERUN = 100
