@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncflow.client.committer import Committer, until_answered
+from asyncflow.client.lookups import Lookups
 from asyncflow.client.telemetry import Telemetry
 from asyncflow.client.watch import Watch
 from asyncflow.clock import Clock
@@ -39,7 +40,7 @@ class Connection:
         self.telemetry, self.loop = telemetry, asyncio.get_running_loop()
         self.store, self.codec, self.clock, self.tuning = store, codec, clock, tuning
         self.committer = Committer(store, clock, tuning, self.resync, self.is_worker)
-        self.watch = Watch(store, self.holds)
+        self.watch, self._lookups = Watch(store, self.holds), Lookups(store)
 
     async def open(self, lease: float | None = None) -> None:
         await self.store.open(lease, self._hinted)
@@ -88,10 +89,10 @@ class Connection:
         return Reader(lambda *args: until_answered(self.store.read, *args), id)
 
     async def row(self, id: str, within: Transaction | None = None) -> Row:
-        rows = await (within or self.store).get([id])
-        if not rows:
+        row = await self._lookups.row(id) if within is None else next(iter(await within.get([id])), None)
+        if row is None:
             raise RunNotFound(f"the store has no run {id!r}")
-        return rows[0]
+        return row
 
     async def sole_plan(self, row: Row) -> Plan | None:
         """The code here for a waiting run, if no other worker could take the run, so that this code decides."""
