@@ -71,7 +71,7 @@ def test_a_result_is_recorded_together_with_its_growth():
 
 @pytest.mark.parametrize(("after", "due"), [(None, None), (60, NOW + 60)])
 def test_again_begins_a_round(after, due):
-    assert Case().returns(again(8, after=after)) == r.Looped("main", (b"8",), due)
+    assert Case().returns(again(8, after=after)) == r.Looped("main", (b"8",), due, forgets=True)
 
 
 def test_a_cancelled_state_may_keep_a_result_but_begins_no_round():
