@@ -12,7 +12,8 @@ test: .venv/ready
 
 # NEWEST=python3.14 names the interpreter. From 3.12 the tests also run on a loop with eager tasks.
 test-newest: .venv-newest/ready
-	.venv-newest/bin/pytest -n 2 --dist worksteal tests/runtime tests/codec tests/machine -k "not postgres and not uvloop"
+	.venv-newest/bin/pytest -n 2 --dist worksteal tests/runtime tests/codec tests/machine \
+		-k "not postgres and not sqlalchemy and not uvloop"
 
 # With each dependency at its lower bound: the tests that lean on one, and the runtime's on one store and loop.
 test-oldest: .venv-oldest/ready
