@@ -242,7 +242,8 @@ async def within_time(step, x):
         async with timeout(step.seconds):
             value = [await evaluate(step.body, x)]
     except TimeoutError:
-        if step.escapes and current().attempt == 1:
+        # A retry of the run counts attempts anew, and what was handled once must be handled again.
+        if step.escapes and current().attempt == 1 and not resource(Ledger).has_chosen(step, x):
             raise
         value = "expired"
     return resource(Ledger).chose(step, x, value)

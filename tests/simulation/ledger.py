@@ -165,6 +165,9 @@ class Ledger:
         self.demand(first == value, f"a rerun of {current().state} saw {value} at step {step.id}, and not {first}")
         return value
 
+    def has_chosen(self, step, x):
+        return (_here(), step.id, x) in self._choices
+
     def wants(self, step, x):
         if (place := (_here(), step.id, x)) not in self._wanted:
             self._wanted.add(place)
