@@ -1,6 +1,7 @@
 """Durable orchestration for asyncio."""
 
 from asyncflow.client.client import Client
+from asyncflow.client.current import current
 from asyncflow.client.description import Description, RunInfo, StateInfo
 from asyncflow.client.run import Run
 from asyncflow.errors import (
@@ -33,7 +34,6 @@ from asyncflow.machine.functions import (
     add_state,
     again,
     child,
-    current,
     emit,
     keyed,
     now,

@@ -1,4 +1,4 @@
-"""The functions that a running state calls, other than `fork`.
+"""The functions that a running state calls, other than `fork` and `current`.
 
 Those that give a coroutine are plain functions, so that a call takes its key when it is made and
 not when it is first awaited.
@@ -15,7 +15,7 @@ import attrs
 
 from asyncflow.clock import Duration, moment
 from asyncflow.core.names import check_name
-from asyncflow.machine.context import CONTEXT, Current, context
+from asyncflow.machine.context import CONTEXT, context
 from asyncflow.machine.event import Event
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.partials import Target, for_branches, for_state
@@ -23,10 +23,6 @@ from asyncflow.machine.task import Need, as_event, as_needs, name_of
 
 T = TypeVar("T")
 In = TypeVar("In")
-
-
-def current() -> Current:
-    return context("current")
 
 
 def sleep(duration: Duration | datetime, /, key: str | None = None) -> Coroutine[Any, Any, None]:

@@ -12,6 +12,7 @@ from asyncflow.core.records import Args
 from asyncflow.errors import DefinitionError, EncodingError
 from asyncflow.machine.callables import POSITIONAL, is_async
 from asyncflow.machine.task import ONE_INSTANCE, Task
+from asyncflow.machine.transaction import transact
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _DOUBT = (
@@ -60,8 +61,9 @@ class Signature:
         self._most = -1 if needs_keywords else sys.maxsize if self._rest else len(self._leading)
 
     def override(self, fn: Callable[..., Any]) -> None:
-        """Run another function under this task's name, types and policy."""
-        self.fn = fn
+        """Run another function under this task's name, types and policy, but not in its pool or its transaction."""
+        self.transacts = fn is self.task.fn and self.task.transaction is not None
+        self.fn: Callable[..., Any] = transact if self.transacts else fn
         self.is_async = is_async(fn)
         self.pool = self.task.pool if fn is self.task.fn else None
         self.on_loop = self.is_async and self.pool is None

@@ -17,6 +17,7 @@ from asyncflow.machine import callables
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.event import Event
 from asyncflow.machine.site import Site
+from asyncflow.machine.transaction import Begin, check_transaction, transact_plainly
 from asyncflow.retry import ExceptionTypes, Retry, exception_types
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class TaskOptions(TypedDict, total=False):
     harmless: bool
     pool: str | None
     task_list: str | None
+    transaction: Begin | None
     limit: int | None
     rate: float | None
     per: Callable[..., object] | None
@@ -90,6 +92,7 @@ class Task(Generic[P, R]):
                 raise TypeError(f"harmless must be True or False, not {self.harmless!r}")
             pool = options.get("pool")
             self.pool = None if pool is None else check_name(pool, "pool")
+            self.transaction = check_transaction(options.get("transaction"), fn, self.pool)
             task_list = options.get("task_list")
             self.task_list = None if task_list is None else check_name(task_list, "task_list")
             self.limit, self.rate, self.per = options.get("limit"), options.get("rate"), options.get("per")
@@ -146,6 +149,8 @@ class Task(Generic[P, R]):
         return _Keyed(self, key)
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Coroutine[Any, Any, Any]:
+        if self.transaction is not None:
+            return transact_plainly(self.transaction, self.describe(), functools.partial(self.fn, *args, **kwargs))
         if self._is_on_loop:
             return typing.cast(Coroutine[Any, Any, Any], self.fn(*args, **kwargs))
         return _on_a_thread(functools.partial(self.fn, *args, **kwargs))

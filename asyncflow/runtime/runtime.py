@@ -91,6 +91,8 @@ class Runtime(Client):
             leftovers,
         )
         settings.check_pools(self._settings, machines, catalogue.overrides)
+        if store is not DEFAULT_STORE:  # which the command line may yet replace
+            settings.check_transactions(self._store, machines, catalogue.overrides)
         self._worker: Worker | None = None
         self._entered = False
 
@@ -141,6 +143,7 @@ class Runtime(Client):
     async def __aenter__(self) -> Self:
         if self._entered:
             raise UsageError("this runtime is open already")
+        settings.check_transactions(self._store, self.machines, self.catalogue.overrides)
         self._entered = True
         try:
             worker = Worker(self._store, self.catalogue, self._clock, self._telemetry, self._tuning, self._settings)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import abc
 import asyncio
 import hashlib
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from datetime import datetime
 from typing import Any, Protocol
 
+from asyncflow.client.client import Client
 from asyncflow.clock import Duration
 from asyncflow.codec import unmarked
 from asyncflow.core import records as r
@@ -46,6 +48,7 @@ class Operations(Protocol):
     def child(
         self, scope: Scope, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None
     ) -> Call: ...
+    def transact(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call: ...
     def history(self, run: OwnedRun) -> History: ...
     def revive(self, scope: Scope, call: Node) -> None: ...
 
@@ -69,6 +72,8 @@ class Scope(abc.ABC):
     ambient: BaseException | None = None
     calls: Calls | None
     pending: Pending | None
+    _transacts = False
+    _connection: object = None
 
     @property
     @abc.abstractmethod
@@ -86,6 +91,7 @@ class Scope(abc.ABC):
         return self.calls
 
     def open_pending(self, function: str) -> Pending:
+        self._not_in_transaction(function)
         if self.has_ended and not self.run.has_left:
             raise UsageError(f"{function}() was called after state {self.state!r} had ended")
         if self.node.kind == JOIN:
@@ -181,28 +187,68 @@ class Scope(abc.ABC):
         self._only_at_home("current().history")
         return self.operations.history(self.run)
 
+    @property
+    def client(self) -> Client:
+        return self.run.services.client
+
+    @property
+    def connection(self) -> Any:
+        if self._connection is None:
+            raise UsageError(
+                f"state {self.state!r} has no connection; only the function of a task with transaction= has one, "
+                "while it runs, and an override of it does not"
+            )
+        return self._connection
+
+    def transact(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        self._transacts = True
+        return self.operations.transact(self, args, kwargs)
+
+    @contextmanager
+    def transacting(self, connection: object) -> Iterator[None]:
+        self._connection = connection
+        try:
+            yield
+        finally:
+            self._connection = None
+
+    def _not_in_transaction(self, function: str) -> None:
+        if self._transacts:
+            raise UsageError(
+                f"state {self.state!r} has transaction=, so it cannot call {function}(), which would not commit or "
+                "roll back with it; return what is needed, and do that in its caller"
+            )
+
     def call(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str | None) -> Call:
+        if self._transacts:
+            self._not_in_transaction(task.name)
         return self.operations.call(self, task, args, kwargs, key)
 
     def fork(self, fork: ForkRequest, key: str | None) -> ForkResults:
+        self._not_in_transaction("fork")
         return self.operations.fork(self, fork, key)
 
     def sleep(self, until: When, key: str | None) -> Call:
+        self._not_in_transaction("sleep")
         return self.operations.sleep(self, until, key)
 
     def now(self) -> Call:
+        self._not_in_transaction("now")
         return self.operations.now(self)
 
     def wait(self, events: list[Event[Any]], timeout: When | None, fresh: bool, key: str | None) -> Call:
+        self._not_in_transaction("wait")
         self._only_at_home("wait()")
         if self.pending is not None:
             self.pending.check_wait(events)
         return self.operations.wait(self, events, timeout, fresh, key)
 
     def timeout(self, limit: When, key: str | None) -> AbstractAsyncContextManager[None]:
+        self._not_in_transaction("timeout")
         return self.operations.timeout(self, limit, key)
 
     def child(self, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call:
+        self._not_in_transaction("child")
         return self.operations.child(self, machine, input, id, key)
 
     def keyed(self, name: str) -> AbstractContextManager[None]:
@@ -211,6 +257,7 @@ class Scope(abc.ABC):
         return self.open_calls().keys.keyed(name, self.state)
 
     def patched(self, name: str) -> bool:
+        self._not_in_transaction("patched")
         calls = self.open_calls()
         if self.has_ended:
             calls.refuse_if_outlived("patched")

@@ -89,6 +89,7 @@ class _Results:
 class Rehearsed:
     _real = Durable()
     history, stand_in, revive = staticmethod(_real.history), staticmethod(_real.stand_in), staticmethod(_real.revive)
+    transact = staticmethod(_real.transact)
 
     def __init__(self) -> None:
         self.stops: Stops = {}

@@ -92,7 +92,7 @@ class Rehearsal(Resident):
             return False
         was_sent_away = calls[0].kind == CHILD and UNLISTED in calls[0].task
         is_sent_away = signature.task_list not in (None, self.task_list.name)
-        return is_sent_away or (signature.is_async and not was_sent_away)
+        return is_sent_away or (signature.is_async and not (was_sent_away or signature.transacts))
 
     async def pause(self, node: Node) -> None:
         pass

@@ -5,6 +5,7 @@ import contextvars
 
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection
+from asyncflow.client.current import LentClient
 from asyncflow.machine.context import CONTEXT
 from asyncflow.runtime.shared.decoding import Decoding
 from asyncflow.runtime.shared.lease import Lease
@@ -24,6 +25,7 @@ class Services:
         """The worker is closing, so nothing more is begun."""
         self._supervisor: asyncio.Task[None] | None = None
         self.connection, self.catalogue, self.settings = connection, catalogue, settings
+        self.client = LentClient(connection, catalogue)
         self.loop, self.clock, self.codec = connection.loop, connection.clock, connection.codec
         self.store, self.committer = connection.store, connection.committer
         self.telemetry, self.tuning = connection.telemetry, connection.tuning

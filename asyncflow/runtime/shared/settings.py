@@ -11,6 +11,7 @@ from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Overrides
 from asyncflow.machine.task import Task
 from asyncflow.reactors import ReactorPool
+from asyncflow.stores.receipts import KeepsReceipts, Receipts
 
 
 @attrs.frozen
@@ -67,6 +68,21 @@ def check_pools(settings: Settings, machines: Iterable[Machine[Any, Any]], overr
             raise DefinitionError(
                 f"{task.describe()} asks for the pool {task.pool!r}, but Runtime(pools=...) has {list(pools) or 'none'}"
             )
+
+
+def receipts_of(store: object, task: Task[..., Any]) -> Receipts:
+    if not isinstance(store, KeepsReceipts):
+        raise DefinitionError(
+            f"{task.describe()} has transaction=, which needs a PostgreSQL store; "
+            "to test on another store, replace the task with overrides="
+        )
+    return store.receipts()
+
+
+def check_transactions(store: object, machines: Iterable[Machine[Any, Any]], overrides: Overrides) -> None:
+    for task in (task for machine in machines for task in machine.tasks.values()):
+        if task.transaction is not None and overrides.get(task, task.fn) is task.fn:
+            receipts_of(store, task)
 
 
 def check_overrides(overrides: Overrides, hosted: Mapping[str, Machine[Any, Any]]) -> Overrides:
