@@ -41,7 +41,8 @@ class Receipts(Protocol):
     async def find(self, work: Work, ended_well: bool, evict: bool) -> Found:
         """What the store itself sees, after the application's block has ended."""
 
-    def is_disconnection(self, error: BaseException) -> bool: ...
+    def is_transient(self, error: BaseException) -> bool:
+        """Whether the transaction lost its connection, or lost to another transaction, and may just be run again."""
 
 
 @runtime_checkable

@@ -7,6 +7,7 @@ succeeded, and without one it has done nothing.
 
 import asyncio
 import itertools
+import random
 from typing import Any
 
 import msgspec
@@ -28,7 +29,7 @@ from asyncflow.stores.receipts import Found, Misuse, Taken, Work
 _Stored = bytes | tuple[r.Args, float | None]
 """A result, or the arguments and the time of `again`."""
 
-_MOST_RECONNECTIONS = 10
+_MOST_REPEATS = 20
 _LOOK_SECONDS = 0.05
 _LOOKS_BEFORE_EVICTING = 20
 """The run is this worker's, so whoever holds the key has lost it, and may be frozen for good."""
@@ -48,7 +49,7 @@ class _Transaction:
         self._filled = False
 
     async def result(self) -> Any:
-        losses = looks = 0
+        repeats = looks = 0
         while True:
             error = await self._try(evict=looks >= _LOOKS_BEFORE_EVICTING)
             if error is None and self._taken == "busy":
@@ -61,12 +62,12 @@ class _Transaction:
                 raise asyncio.CancelledError  # whatever this is recorded as, the store will refuse it
             if error is None:
                 raise self._misuse(self._why_nothing_came())
-            if losses == _MOST_RECONNECTIONS or not self._is_lost(error):
+            if repeats == _MOST_REPEATS or not self._is_transient(error):
                 raise error
             # Like a crash, it has done nothing and costs no attempt.
-            log.warning("state %r lost its transaction's connection, and begins again: %r", self._scope.state, error)
-            await asyncio.sleep(min(0.01 * 2**losses, 1.0))
-            losses += 1
+            log.info("the transaction of state %r is begun again, after %r", self._scope.state, error)
+            await asyncio.sleep(min(0.01 * 2**repeats, 1.0) * random.random())
+            repeats += 1
 
     async def _try(self, evict: bool) -> BaseException | None:
         """Gives what the block raised."""
@@ -83,7 +84,8 @@ class _Transaction:
             raised = raised if isinstance(raised, asyncio.CancelledError) else error
         if isinstance(raised, _RollBack):
             try:
-                return await asyncio.sleep(_LOOK_SECONDS) if self._taken == "busy" else None
+                await asyncio.sleep(_LOOK_SECONDS if self._taken == "busy" else 0)
+                return None
             except asyncio.CancelledError as error:
                 raised = error
         if raised is not None and self._is_stopping():
@@ -122,11 +124,11 @@ class _Transaction:
             raise cancel
         return found
 
-    def _is_lost(self, error: BaseException) -> bool:
+    def _is_transient(self, error: BaseException) -> bool:
         if isinstance(error, asyncio.CancelledError | TimeoutError):
             return False
         in_function = self._taken == "yours" and not self._filled  # whose own OSError may be about anything
-        return self._receipts.is_disconnection(error) or (isinstance(error, OSError) and not in_function)
+        return self._receipts.is_transient(error) or (isinstance(error, OSError) and not in_function)
 
     def _why_nothing_came(self) -> str:
         if self._filled:
