@@ -11,6 +11,8 @@ from operator import attrgetter
 import attrs
 
 from asyncflow.errors import UsageError
+from asyncflow.stores.memory_queues import Queues
+from asyncflow.stores.priorities import claim_by_priority
 from asyncflow.stores.protocol import (
     ENDED,
     FINAL,
@@ -34,6 +36,7 @@ from asyncflow.stores.protocol import (
     Value,
     Work,
 )
+from asyncflow.stores.turns import Bound, Queueing, Turns
 
 _REFUSED = "refused"
 """Stands for the owner of a refused run that has none, which keeps it apart from those that anyone may claim."""
@@ -54,6 +57,8 @@ class _Run(Value):
     refusal: str | None = None
     takers: tuple[str, ...] | None = None
     """While it is on offer, the workers that may claim it."""
+    since: float = 0.0
+    """While its `due` is 0, when it fell due."""
 
     @property
     def holder(self) -> str | None:
@@ -69,11 +74,14 @@ class Memory:
     """Those runs again, by machine, whose machine's name ends with `UNLISTED`."""
     numbers: "itertools.count[int]" = attrs.Factory(lambda: itertools.count(1))
     leases: dict[str, float] = attrs.Factory(dict)
-    due: dict[tuple[str | None, str], list[tuple[float, str]]] = attrs.Factory(dict)
-    """Heaps by holder and machine. An entry that no longer matches its row is skipped."""
+    due: dict[tuple[str | None, str], list[tuple[float, int, float, int, str]]] = attrs.Factory(dict)
+    """Heaps by holder and machine, in the order of claims. An entry that no longer matches its row is skipped."""
     offers: dict[str, dict[str, dict[str, None]]] = attrs.Factory(dict)
     """For each enrolled worker and each of its machines, the runs on offer to it."""
     hints: dict[str, Callable[[], None]] = attrs.Factory(dict)
+    timers: dict[str, list[tuple[float, str]]] = attrs.Factory(dict)
+    """Heaps by machine, of the runs with no holder that are due at some time, and not at once."""
+    queues: Queues = attrs.Factory(Queues)
     commits: int = 0
     mail_limit: int = MAIL_LIMIT
 
@@ -106,11 +114,11 @@ class MemoryStore:
         self._runs = self._memory.runs
         self._worker = ""
         self._lease: float | None = None
-        self._own_commits = 0
+        self._own_commits = self._heard = 0
 
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
         self._worker, self._lease = str(next(self._memory.numbers)), lease
-        self._machines, self._leftovers = (), False
+        self._machines, self._leftovers, self._heard = (), False, 0
         self._memory.hints[self._worker] = hint
         self.renew()
 
@@ -131,6 +139,9 @@ class MemoryStore:
         for offered in self._memory.offers.pop(worker, {}).values():
             for id in offered:
                 self._offer(self._runs[id])
+
+    async def define(self, bounds: Collection[Bound]) -> None:
+        self._memory.queues.define(bounds)
 
     def within(self, connection: object) -> Transaction:
         raise UsageError("connection= needs a PostgreSQL store")
@@ -156,16 +167,31 @@ class MemoryStore:
         self._memory.commits += 1
         self._own_commits += 1
         if len(self._memory.hints) > 1:
-            for worker, hint in self._memory.hints.items():
-                if worker != self._worker:
-                    hint()
-        accepted = []
+            self._hint_to_others()
+        accepted, turns = [], []
         for op in operations:
             if isinstance(op, Append):
                 accepted.append(self._append(op, now))
+                if op.turns is not None and accepted[-1]:
+                    turns.append((op.id, self._runs[op.id].row.priority, op.turns))
             else:
                 accepted.append(self._create(op, now) if isinstance(op, Create) else self._send(op))
+        if turns:
+            self._serve(turns, now)
         return accepted
+
+    def _hint_to_others(self) -> None:
+        for worker, hint in self._memory.hints.items():
+            if worker != self._worker:
+                hint()
+
+    def _is_blocked(self, id: object) -> bool:
+        return self._runs[str(id)].row.status == "blocked"
+
+    def _serve(self, turns: list[tuple[str, int, Turns]], now: float) -> None:
+        for id in self._memory.queues.serve(turns, now, self._is_blocked):
+            if self._runs[id].row.owner is None:
+                self._set_due(self._runs[id].row, 0.0, 0.0)
 
     def _create(self, op: Create, now: float) -> bool:
         if new := op.id not in self._runs:
@@ -173,8 +199,9 @@ class MemoryStore:
             if op.owned:
                 self._stay_known()
             row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
-            self._runs[op.id] = _Run(row, [op.batch])
-            self._set_due(row, op.due)
+            row.priority, self._runs[op.id] = op.priority, _Run(row, [op.batch])
+            if op.due is not None:
+                self._set_due(row, op.due, now)
             if op.machine[-1:] == UNLISTED:
                 self._memory.ticks.setdefault(op.machine, {})[op.id] = self._runs[op.id]
         if op.watcher in self._runs:
@@ -205,7 +232,9 @@ class MemoryStore:
         if op.release:
             row.owner, row.epoch = None, row.epoch + 1
         if run.inbox or op.due is not None or row.due is not None:
-            self._set_due(row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due)
+            self._set_due(
+                row, _earlier(op.due, min(due for due, _ in run.inbox.values())) if run.inbox else op.due, 0.0
+            )
         if refuses:
             self._offer(run)
         if op.status in ENDED:
@@ -248,16 +277,21 @@ class MemoryStore:
     def _post(self, run: _Run, due: float, at: float, body: bytes, sender: str | None) -> None:
         id = next(self._memory.numbers)
         run.inbox[id] = due, Mail(id, run.row.id, at, body, sender)
-        self._set_due(run.row, _earlier(run.row.due, due))
+        since = run.since if run.row.due == 0 else _earlier(run.row.due, at)
+        self._set_due(run.row, _earlier(run.row.due, due), since)
 
-    def _set_due(self, row: Row, due: float | None) -> None:
-        row.due = due
-        if due is not None and (run := self._runs[row.id]).takers is None:
-            heappush(self._memory.due.setdefault((run.holder, row.machine), []), (due, row.id))
+    def _set_due(self, row: Row, due: float | None, since: float) -> None:
+        run = self._runs[row.id]
+        row.due, run.since = due, since
+        if due is not None and run.takers is None:
+            entry = due, -row.priority, since, row.number, row.id
+            heappush(self._memory.due.setdefault((run.holder, row.machine), []), entry)
+            if due and run.holder is None:
+                heappush(self._memory.timers.setdefault(row.machine, []), (due, row.id))
 
     def _free(self, run: _Run, due: float) -> None:
         run.row.owner, run.row.epoch = None, run.row.epoch + 1
-        self._set_due(run.row, due)
+        self._set_due(run.row, due, 0.0)
 
     def _takers(self, run: _Run) -> tuple[str, ...]:
         enrolled, refusers = self._memory.offers.items(), run.refusers or ()
@@ -287,9 +321,9 @@ class MemoryStore:
     def _earliest(self, holder: str | None, machine: str) -> _Run | None:
         heap = self._memory.due.get((holder, machine))
         while heap:
-            due, id = heap[0]
+            due, _, since, _, id = heap[0]
             run = self._runs.get(id)
-            listed = run and run.row.due == due and run.holder == holder and run.takers is None
+            listed = run and (run.row.due, run.since, run.holder, run.takers) == (due, since, holder, None)
             if run and listed and run.row.status not in ("blocked", *FINAL):
                 return run
             heappop(heap)
@@ -330,31 +364,69 @@ class MemoryStore:
         if self._machines and self._worker not in self._memory.offers:
             self._enrol()
         self._reclaim(poll)
-        claimed: list[tuple[Row, list[Batch]]] = []
+        queues = self._memory.queues
+        if queues.must_serve(poll.now, self._is_blocked):
+            self._serve([], poll.now)
+            self._hint_to_others()
+        granted, self._heard = queues.granted_after(self._heard if poll.holding is None else 0)
+        tickets = [each for each in granted if self._runs[each.run].row.owner == self._worker]
         mine: dict[str, _Run] = {}
-        for machine, most in poll.machines.items():
-            room = min(poll.room, len(claimed) + most)
+        for machine in poll.machines:
             while run := self._take_due(self._worker, machine, poll.now):
                 mine[run.row.id] = run
             while run := self._take_due(_REFUSED, machine, poll.now):
                 self._offer(run)
-            while len(claimed) < room and (run := self._take_offered(machine, poll.now)):
-                claimed.append(self._claim(mine.setdefault(run.row.id, run)))
-            while len(claimed) < room and not self._leftovers and (run := self._take_due(None, machine, poll.now)):
-                claimed.append(self._claim(mine.setdefault(run.row.id, run)))
+        taken = self._claim(poll)
+        claimed = [(copy(run.row), _if_short(run)) for run in taken]
+        mine |= {run.row.id: run for run in taken}
+        tickets += queues.of_claimed([row for row, _ in claimed], poll.ordered)
         mail: list[Mail] = []
         for run in mine.values():
-            self._set_due(run.row, run.row.due)
+            self._set_due(run.row, run.row.due, run.since)
             mail += sorted([each for due, each in run.inbox.values() if due <= poll.now], key=attrgetter("at", "id"))
         holders = (_REFUSED, self._worker) if self._leftovers else (None, _REFUSED, self._worker)
         runs = [self._earliest(holder, machine) for holder in holders for machine in poll.machines]
         next_due = min((run.row.due for run in runs if run and run.row.due is not None), default=None)
         fitting = _as_much_as_fits(mail, self._memory.mail_limit)
-        return Work(claimed, fitting, len(fitting) < len(mail), next_due)
+        return Work(claimed, fitting, len(fitting) < len(mail), next_due, tickets, queues.next_grant())
 
-    def _claim(self, run: _Run) -> tuple[Row, list[Batch]]:
-        run.row.owner, run.row.epoch = self._worker, run.row.epoch + 1
-        return copy(run.row), _if_short(run)
+    def _ripen(self, machine: str, now: float) -> None:
+        """Runs whose time has come join those that are due at once, among which the heap gives the order of claims."""
+        timers = self._memory.timers.get(machine)
+        while timers and timers[0][0] <= now:
+            due, id = heappop(timers)
+            if (run := self._runs.get(id)) and run.row.due == due and run.holder is None:
+                self._set_due(run.row, 0.0, due)
+
+    def _claim(self, poll: Poll) -> list[_Run]:
+        taken: list[_Run] = []
+        left = dict(poll.machines)
+
+        def take(run: _Run) -> None:
+            run.row.owner, run.row.epoch = self._worker, run.row.epoch + 1
+            taken.append(run)
+
+        def best(machine: str) -> int | None:
+            self._ripen(machine, poll.now)
+            run = self._earliest(None, machine)
+            return run.row.priority if run and run.row.due == 0 else None
+
+        def claim(machine: str, most: int, lowest: int) -> int:
+            count = 0
+            while count < most and (run := self._earliest(None, machine)):
+                if run.row.due != 0 or run.row.priority < lowest:
+                    break
+                take(run)
+                count += 1
+            return count
+
+        for machine in poll.machines:
+            while len(taken) < poll.room and left[machine] > 0 and (run := self._take_offered(machine, poll.now)):
+                take(run)
+                left[machine] -= 1
+        if not self._leftovers:
+            claim_by_priority(left, poll.room - len(taken), best, claim)
+        return taken
 
     async def seize(self, id: str, until: float) -> Row | None:
         if (run := self._runs.get(id)) is None:
@@ -400,6 +472,9 @@ class MemoryStore:
 
     async def checkpoint(self, id: str) -> Checkpoint | None:
         return self._runs[id].checkpoint if id in self._runs else None
+
+    async def queueing(self, id: str) -> list[Queueing]:
+        return self._memory.queues.queueing(id)
 
     async def purge(self, before: float, limit: int) -> bool:
         def is_spent(run: _Run) -> bool:

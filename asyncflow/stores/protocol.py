@@ -1,10 +1,12 @@
-"""What a store does. Batches and mail are opaque bytes, and no scheduling rule lives here.
+"""What a store does. Batches and mail are opaque bytes. `turns.py` has the rules of its queues for limits.
 
 - A run has at most one owner. Every change of owner raises its epoch.
 - An append lands only if the run's epoch and sequence number are as it expects. A refusal leaves
   the rest of the commit standing; an exception voids all of it, or leaves its fate unknown.
 - A run's `due` is when it next needs attention: the earlier of what its last append said and its
   earliest unread mail. A run released with unread mail therefore stays claimable.
+- Runs are claimed by priority, and then in the order in which they fell due. A start or mail that is due at once
+  fell due when it was stored. A run that was handed back, lost its owner or was granted a ticket comes first.
 - A worker that releases a run as "blocked" refuses it. From then on, whenever the run is due, it is offered
   to the enrolled workers that have not refused it. Its status is "blocked" only while there are none.
 - Mail is in the order of its `at`. Undelayed mail brings earlier undelayed mail back to its own `at`, if that
@@ -18,6 +20,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from asyncflow.errors import StoreError
+from asyncflow.stores.turns import Bound, Queueing, Ticket, Turns
 
 Status = Literal["running", "waiting", "completed", "failed", "cancelled", "blocked"]
 
@@ -60,6 +63,7 @@ class Row(Value):
     updated: float
     crashes: int = 0
     """How many owners in a row died while it was running. An append with batches, or `seize`, clears it."""
+    priority: int = 0
 
 
 class Batch(Value):
@@ -87,6 +91,7 @@ class Create(Value):
     due: float | None = None
     watcher: str | None = None
     """A run that is sent mail, with no body and this run's id as its sender, whenever this one ends."""
+    priority: int = 0
 
     def is_plain_start(self) -> bool:
         """Whether it only begins a run on this worker. It compares the whole, as `Append.is_step` does."""
@@ -113,6 +118,7 @@ class Append(Value):
     """Keys of mail to forget, so that the next `Send` with each is delivered."""
     unwatched: Sequence[str] = ()
     """Runs to watch no longer, so that they may be purged before this one ends."""
+    turns: Turns | None = None
 
     def is_step(self, completes: bool = False) -> bool:
         """Whether it only adds batches to a run that goes on, or that `completes`. Stores have short cuts for these.
@@ -162,11 +168,13 @@ class Mail(Value):
 
 class Poll(Value):
     machines: Mapping[str, int]
-    """The most runs to claim of each, in this order, the longest due first. `room` is the most in all."""
+    """The most runs to claim of each, in this order where priorities are equal. `room` is the most in all."""
     now: float
     room: int
     holding: Collection[str] | None = None
-    """If given, first release this worker's other runs: it has lost track of them."""
+    """If given, first release this worker's other runs: it has lost track of them, and of its grants."""
+    ordered: Collection[str] = ()
+    """The machines whose new runs get their places in line as they are claimed."""
 
 
 class Work(Value):
@@ -177,6 +185,10 @@ class Work(Value):
     more_mail: bool
     next_due: float | None
     """The earliest `due` among the runs that it holds, could claim, or would have to offer."""
+    tickets: Sequence[Ticket] = ()
+    """All those of the claimed runs, and those of its other runs that have been granted since its last poll."""
+    next_grant: float | None = None
+    """When a poll would grant a ticket that waits for a rate."""
 
 
 class Transaction(Protocol):
@@ -202,6 +214,9 @@ class Store(Protocol):
     async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
         """Be offered these machines' refused runs until closing. With `leftovers`, claim no others."""
 
+    async def define(self, bounds: Collection[Bound]) -> None:
+        """From now on these are the numbers of their limits, whatever a ticket says."""
+
     def within(self, connection: object) -> "Transaction":
         """Act through the application's own database connection, inside whatever transaction it has open."""
 
@@ -215,7 +230,7 @@ class Store(Protocol):
         """Apply all in one durable transaction, and say of each whether it was accepted."""
 
     async def poll(self, poll: Poll) -> Work:
-        """Free the runs of dead workers, claim what is due, and fetch the mail."""
+        """Free the runs of dead workers, grant tickets whose time has come, claim what is due, and fetch the mail."""
 
     async def seize(self, id: str, until: float) -> Row | None:
         """Take a run from its owner, if any, forget its refusals, and let nobody claim it before `until`."""
@@ -241,6 +256,9 @@ class Store(Protocol):
         """A look at one run's unread mail, due or not."""
 
     async def checkpoint(self, id: str) -> Checkpoint | None: ...
+
+    async def queueing(self, id: str) -> list[Queueing]:
+        """For each of the first `MOST_NAMED` of the run's waiting tickets, the limit at which its lane waits."""
 
     async def purge(self, before: float, limit: int) -> bool:
         """Delete up to `limit` rows of final runs that no unfinished run watches. True if more may be left.

@@ -83,7 +83,7 @@ def release_despite_unread_mail(monkeypatch):
     def forgetting_mail(self, operation, now):
         accepted = append(self, operation, now)
         if accepted and operation.release:
-            self._set_due(self._runs[operation.id].row, operation.due)
+            self._set_due(self._runs[operation.id].row, operation.due, 0.0)
         return accepted
 
     monkeypatch.setattr(MemoryStore, "_append", forgetting_mail)

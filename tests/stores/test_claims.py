@@ -23,7 +23,7 @@ async def test_what_is_due_is_claimed_longest_due_first(store):
 
 
 async def test_a_claim_keeps_to_each_machines_limit_and_to_the_room(store):
-    await land(store, *(create(f"{machine}{n}", machine, due=float(n)) for machine in "wxyz" for n in range(3)))
+    await land(store, *(create(f"{machine}{n}", machine, due=n + 1.0) for machine in "wxyz" for n in range(3)))
     claimed = await claim(store, machines={"z": 2, "w": 0, "x": 9, "y": 9}, room=4)
     assert sorted(claimed) == ["x0", "x1", "z0", "z1"]
 

@@ -39,6 +39,7 @@ from asyncflow.stores.protocol import (
     Transaction,
     Work,
 )
+from asyncflow.stores.turns import MOST_NAMED, Bound, Queueing, Ticket
 from asyncflow.tuning import DEFAULT, Tuning
 
 _READERS = 3
@@ -48,7 +49,7 @@ _LEAVING_SECONDS = 0.5
 
 def _concerns_others(op: Operation) -> bool:
     if isinstance(op, Append):
-        return not op.local if op.status in ENDED else op.release
+        return op.turns is not None or (not op.local if op.status in ENDED else op.release)
     return not (isinstance(op, Create) and op.owned)
 
 
@@ -62,6 +63,8 @@ class PostgresStore:
     _speaks: tuple[int, ...]
     _machines: Collection[str] = ()
     _leftovers = _enrolled = False
+    _heard = 0
+    """The number of the last grant that its polls have looked at."""
 
     def __init__(self, url: str, create: bool = True, tuning: Tuning = DEFAULT) -> None:
         self._address, self._create = Address.parse(url, tuning), create
@@ -80,7 +83,7 @@ class PostgresStore:
         self._worker = secrets.token_hex(8)
         self._writer, self._readers = Pool(self._address, 1), Pool(self._address, _READERS)
         self._hints = Hints(self._address, self._worker, hint)
-        self._open, self._machines, self._leftovers = True, (), False
+        self._open, self._machines, self._leftovers, self._heard = True, (), False, 0
         try:
             # Before format 3 the reads were the same, but were not told the caller's format.
             self._speaks = (FORMAT,) if await self._prepare(create, migrate) >= 3 else ()
@@ -109,6 +112,9 @@ class PostgresStore:
         if known:
             await self._writer.call("offer_again", FORMAT, list(machines), repeatable=True)
             self._enrolled = True
+
+    async def define(self, bounds: Collection[Bound]) -> None:
+        await self._writer.call("define", FORMAT, wire.as_json(list(bounds)), repeatable=True)
 
     async def close(self) -> None:
         if not self._open:
@@ -159,7 +165,7 @@ class PostgresStore:
         with self._noting_failure():
             if self._machines and not self._enrolled:  # it was taken for dead
                 await self.enrol(self._machines, self._leftovers)
-            [(claimed, has_mail, undelivered, next_due, self._enrolled)] = await self._writer.call(
+            [found] = await self._writer.call(
                 "poll",
                 FORMAT,
                 self._worker,
@@ -168,25 +174,37 @@ class PostgresStore:
                 [str(most) for most in poll.machines.values()],
                 poll.room,
                 self._leftovers,
+                list(poll.ordered),
                 None if poll.holding is None else wire.as_json(dict.fromkeys(poll.holding)),
                 time.monotonic() - self._last_failure,
             )
+        claimed, has_mail, undelivered, next_due, self._enrolled, next_grant, last_grant, served = found
+        self._heard = self._heard if poll.holding is None else 0
+        if served:
+            self._hints.send()
         rows = wire.claimed_rows(claimed)
         histories: dict[str, list[Batch]] = defaultdict(list)
         mail: list[Mail] = []
-        if has_mail:  # true after any claim, as a claimed run is still due
+        tickets: list[Ticket] = []
+        if has_mail or (last_grant or 0) > self._heard:  # true after any claim, as a claimed run is still due
             short = [row.id for row in rows if row.seq <= SHORT_HISTORY]
-            found = await self._writer.call(
-                "fetch_work", FORMAT, self._worker, poll.now, short, SHORT_BATCH, MAIL_LIMIT, MAIL_BYTES
+            ticketed = None if last_grant is None else [row.id for row in rows], self._heard, last_grant
+            fetched = await self._writer.call(
+                "fetch_work", FORMAT, self._worker, poll.now, short, SHORT_BATCH, MAIL_LIMIT, MAIL_BYTES, *ticketed
             )
-            for id, run, at, body, sender, seq, count in found:
-                if id is None:
+            self._heard = max(self._heard, last_grant or 0)
+            for id, run, at, body, sender, seq, count in fetched:
+                if run is None:
+                    tickets = wire.tickets(sender)
+                elif id is None:
                     histories[run].append(Batch(seq, count, at, body))
                 else:
                     mail.append(Mail(id, run, at, body, sender))
         if more := len(mail) > MAIL_LIMIT or sum([len(each.body) for each in mail[:-1]]) > MAIL_BYTES:
             mail.pop()
-        return Work([(row, histories[row.id]) for row in rows], mail, more or undelivered, next_due)
+        return Work(
+            [(row, histories[row.id]) for row in rows], mail, more or undelivered, next_due, tickets, next_grant
+        )
 
     async def seize(self, id: str, until: float) -> Row | None:
         return next(iter(wire.rows_of(await self._ask("seize", id, until))), None)
@@ -225,6 +243,9 @@ class PostgresStore:
 
     async def inbox(self, id: str, limit: int) -> list[Mail]:
         return [Mail(*row) for row in await self._ask("unread", id, limit)]
+
+    async def queueing(self, id: str) -> list[Queueing]:
+        return [Queueing(*row) for row in await self._ask("queueing", id, MOST_NAMED)]
 
     async def checkpoint(self, id: str) -> Checkpoint | None:
         pieces = await self._ask("read_checkpoint", id)

@@ -8,11 +8,15 @@ import msgspec
 
 from asyncflow.stores.postgres.schema import FORMAT
 from asyncflow.stores.protocol import Append, Create, Operation, Row, Send
+from asyncflow.stores.turns import Bound, Ticket, Turns
 
-_ROW_FIELDS = len(Row.__struct_fields__)
+_FINISHED = Row.__struct_fields__.index("priority")
+"""The column of `runs` that a `Row` leaves out. Earlier formats have none after it."""
+_ROW_COLUMNS = len(Row.__struct_fields__) + 1
 _encode = msgspec.json.Encoder().encode
 _positions = msgspec.json.Decoder(set[int]).decode
 _rows = msgspec.json.Decoder(list[Row], strict=False).decode
+_tickets = msgspec.json.Decoder(list[Ticket]).decode
 
 
 def as_json(value: object) -> str:
@@ -20,11 +24,15 @@ def as_json(value: object) -> str:
 
 
 def rows_of(records: Iterable[Any]) -> list[Row]:
-    return [Row(*record[:_ROW_FIELDS]) for record in records]
+    return [Row(*record[:_FINISHED], *record[_FINISHED + 1 : _ROW_COLUMNS]) for record in records]
 
 
 def claimed_rows(document: str | None) -> list[Row]:
     return _rows(document) if document else []
+
+
+def tickets(document: str | None) -> list[Ticket]:
+    return _tickets(document) if document else []
 
 
 def verdicts(accepted: str, operations: Sequence[Operation]) -> list[bool]:
@@ -53,13 +61,14 @@ def pack(operations: Sequence[Operation]) -> tuple[str, bytes]:
             packer.create(n, op)
         else:
             packer.send(n, op)
-    return as_json(packer.work), b"".join(packer.bodies)
+    return as_json({**packer.work, "bounds": packer.bounds} if packer.bounds else packer.work), b"".join(packer.bodies)
 
 
 class _Packer:
     def __init__(self) -> None:
         self.work: dict[str, list[Any]] = defaultdict(list)
         self.bodies: list[bytes] = []
+        self.bounds: dict[int, Bound] = {}
         self._next = 1
         self._created: set[str] = set()
         self._rounds: dict[str, int] = {}
@@ -82,6 +91,7 @@ class _Packer:
                 owned=op.owned,
                 epoch=op.epoch,
                 due=op.due,
+                priority=op.priority,
                 count=op.batch.count,
                 time=op.batch.time,
             )
@@ -124,6 +134,15 @@ class _Packer:
             if op.forgive or op.refuses:
                 extra |= {"forgive": op.forgive, "refuses": op.refuses, "reason": op.reason}
             work["extras"][round].append(extra)
+        if op.turns is not None:
+            self._turns(n, op.id, op.turns)
+
+    def _turns(self, n: int, id: str, turns: Turns) -> None:
+        asks = []
+        for ask in turns.asks:
+            self.bounds.update(zip(ask.gates, ask.bounds, strict=True))
+            asks.append(msgspec.structs.replace(ask, bounds=()))
+        self.work["turns"].append({**msgspec.structs.asdict(turns), "n": n, "id": id, "asks": asks})
 
     def send(self, n: int, op: Send) -> None:
         due = op.at if op.delayed else 0.0

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.protocol import Outdated, Row
+from asyncflow.stores.sqlite import tickets
 from asyncflow.stores.sqlite.connection import Connection, check_library, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
@@ -52,15 +53,17 @@ MIGRATIONS = [
     create table watchers(run integer, watcher integer, primary key(run, watcher)) without rowid;
     create index watchers_reverse on watchers(watcher)
     """,
-    """
+    f"""
     alter table runs rename to all_runs;
     alter table all_runs add column refusers text;  -- a JSON array of workers, or null if the run has not been refused
     alter table all_runs add column refusal text;
     alter table all_runs add column offered integer not null default 0;
+    alter table all_runs add column priority integer not null default 0;
+    alter table all_runs add column since real not null default 0;  -- while `due` is 0, when it fell due
     update all_runs set refusers = '[]', refusal = reason, offered = 1 where status = 'blocked';
     drop index runs_blocked;
     drop index runs_claimable;
-    create index runs_claimable on all_runs(machine, due)
+    create index runs_claimable on all_runs(machine, due, priority desc, since)
         where owner is null and due is not null and refusers is null and status in ('running', 'waiting', 'failed');
     create index runs_refused on all_runs(machine, offered, due)
         where refusers is not null and owner is null and status in ('running', 'waiting', 'failed', 'blocked');
@@ -73,7 +76,8 @@ MIGRATIONS = [
     create index runs_failed_unlisted on all_runs(updated) where status = 'failed' and instr(machine, char(31));
 
     drop index inbox_due;
-    create index inbox_due on inbox(run, due, at)
+    create index inbox_due on inbox(run, due, at);
+    {tickets.TABLES}
     """,
 ]
 """Step n takes a database from format n to format n + 1. A released step never changes."""
@@ -134,7 +138,7 @@ def _existing_format(db: sqlite3.Connection, path: Path) -> int:
 def prepare_to_read(db: sqlite3.Connection, path: Path) -> None:
     """Let this connection read the file in whichever format it has."""
     if _existing_format(db, path) < 2:
-        db.execute("create temp view all_runs as select * from runs")
+        db.execute("create temp view all_runs as select *, 0 priority from runs")
 
 
 def prepare(db: sqlite3.Connection, path: Path, create: bool, count_workers: Callable[[], int]) -> None:

@@ -9,9 +9,10 @@ from typing import TypeVar, TypeVarTuple
 
 from asyncflow.errors import StoreError, UsageError
 from asyncflow.stores.protocol import Batch, Checkpoint, Mail, Operation, Outdated, Poll, Row, Status, Transaction, Work
-from asyncflow.stores.sqlite import claims, offers, reads, schema, writes
+from asyncflow.stores.sqlite import claims, offers, queues, reads, schema, writes
 from asyncflow.stores.sqlite.presence import Presence
 from asyncflow.stores.sqlite.thread import ConnectionThread
+from asyncflow.stores.turns import Bound, Queueing
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -25,6 +26,7 @@ class SqliteStore:
     _reader: ConnectionThread
     _machines: Collection[str] = ()
     _leftovers = False
+    _heard = 0
 
     def __init__(self, path: Path, create: bool = True) -> None:
         self._path, self._create = path, create
@@ -33,6 +35,7 @@ class SqliteStore:
 
     async def open(self, lease: float | None, hint: Callable[[], None]) -> None:
         await self._open_with(self._create, lambda: self._writer.run(self._prepare, lease))
+        await self._writer.watch(hint)
 
     async def open_to_read(self) -> None:
         await self._open_with(False, lambda: self._reader.run(schema.prepare_to_read, self._path))
@@ -40,7 +43,7 @@ class SqliteStore:
     async def _open_with(self, create: bool, prepare: Callable[[], Awaitable[None]]) -> None:
         if not (create or self._path.exists()):
             raise StoreError(f"there is no database at {self._path}")
-        self._open, self._machines, self._leftovers = True, (), False
+        self._open, self._machines, self._leftovers, self._heard = True, (), False, 0
         self._writer = ConnectionThread(self._path, "asyncflow-sqlite-writer")
         self._reader = ConnectionThread(self._path, "asyncflow-sqlite-reader")
         try:
@@ -70,6 +73,9 @@ class SqliteStore:
         if machines:
             await self._writer.run(offers.enrol, self._presence.worker, machines)
         await self._writer.run(schema.check_format, self._path)  # a migration may have missed it as it opened
+
+    async def define(self, bounds: Collection[Bound]) -> None:
+        await self._writer.run(queues.define, bounds)
 
     async def close(self) -> None:
         if not self._open:
@@ -117,7 +123,10 @@ class SqliteStore:
 
     async def poll(self, poll: Poll) -> Work:
         assert self._presence is not None
-        return await self._writer.run(claims.poll, self._presence, self._machines, self._leftovers, poll)
+        work, self._heard = await self._writer.run(
+            claims.poll, self._presence, self._machines, self._leftovers, self._heard, poll
+        )
+        return work
 
     async def seize(self, id: str, until: float) -> Row | None:
         return await self._writer.run(claims.seize, id, until, self._check)
@@ -148,3 +157,6 @@ class SqliteStore:
 
     async def checkpoint(self, id: str) -> Checkpoint | None:
         return await self._ask(reads.checkpoint, id)
+
+    async def queueing(self, id: str) -> list[Queueing]:
+        return await self._ask(queues.queueing, id)

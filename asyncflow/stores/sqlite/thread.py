@@ -1,6 +1,7 @@
 """A connection on a thread of its own. No cursor or transaction outlives one job."""
 
 import asyncio
+import contextlib
 import queue
 import sqlite3
 import threading
@@ -10,13 +11,16 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from asyncflow.errors import StoreError
-from asyncflow.stores.sqlite import schema
+from asyncflow.stores.sqlite import reads, schema
 from asyncflow.stores.sqlite.connection import Connection
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _Job = tuple[Callable[..., Any], tuple[Any, ...], asyncio.Future[Any]]
+
+_LOOK_SECONDS = 0.001, 0.02
+"""The least and the most between two looks for another connection's commit. Looks grow rarer while there is none."""
 
 
 def is_busy(error: sqlite3.Error) -> bool:
@@ -40,6 +44,8 @@ class ConnectionThread:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._db: Connection | None = None
         self._closing = False
+        self._hint: Callable[[], None] | None = None
+        self._version, self._stirred = 0, 0.0
         self._ended = self._loop.create_future()
         # A daemon, so that a disk which never answers cannot keep the process from exiting.
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
@@ -54,14 +60,35 @@ class ConnectionThread:
         self._jobs.put((job, args, future))
         return future
 
+    async def watch(self, hint: Callable[[], None]) -> None:
+        """Call `hint` on the loop soon after any other connection commits."""
+
+        def begin(db: sqlite3.Connection) -> None:
+            self._hint, self._version = hint, reads.version(db)
+
+        await self.run(begin)
+
     async def close(self) -> None:
         self._closing = True
         self._jobs.put(None)
         if (await asyncio.wait([self._ended], timeout=1))[0]:
             self._thread.join()
 
+    def _next_job(self) -> _Job | None:
+        least, most = _LOOK_SECONDS
+        while self._hint is not None and self._db is not None:
+            try:
+                return self._jobs.get(timeout=min(max(least, (time.monotonic() - self._stirred) / 50), most))
+            except queue.Empty:
+                pass
+            with contextlib.suppress(sqlite3.Error, OSError, StoreError, RuntimeError):  # a job reports what is wrong
+                if self._version != (version := self._db.perform(reads.version, ())):
+                    self._version, self._stirred = version, time.monotonic()
+                    self._loop.call_soon_threadsafe(self._hint)
+        return self._jobs.get()
+
     def _serve(self) -> None:
-        while entry := self._jobs.get():
+        while entry := self._next_job():
             job, args, future = entry
             try:
                 self._reply(future, self._until_not_busy(job, args), None)

@@ -13,16 +13,16 @@ from sqlite3 import Connection
 from typing import Any
 
 from asyncflow.stores.protocol import ENDED, FINAL, Append, Checkpoint, Create, Operation, Send
-from asyncflow.stores.sqlite import offers
+from asyncflow.stores.sqlite import offers, queues
 from asyncflow.stores.sqlite.schema import Check, begin
 
 _ROWS = 64
 _NUMBER = "(select number from all_runs where id = ?)"
 
 _CREATE = (
-    """insert into all_runs(id, machine, status, owner, epoch, seq, due, created, updated)
+    """insert into all_runs(id, machine, status, owner, epoch, seq, due, created, updated, priority, since)
     values {} on conflict do nothing""",
-    "(?,?,?,?,?,?,?,?,?)",
+    "(?,?,?,?,?,?,?,?,?,?,?)",
 )
 _HISTORY = "insert into history values {}", f"({_NUMBER},?,?,?,?)"
 _FENCED = "from (values {}) v where id = column1 and epoch = column2 and seq = column3"
@@ -32,7 +32,7 @@ _STATUS = """, status = column6, reason = column7,
 # The commonest append leaves the status and `due` as they are, and so touches no index.
 _ADVANCE = f"{_PROGRESS} {_FENCED} and status = 'running' and due is null", "(?,?,?,?,?)"
 _UPDATE = f"{_PROGRESS} {_STATUS} {_FENCED}", "(?,?,?,?,?,?,?,?)"
-_RELEASE = f"{_PROGRESS} {_STATUS}, owner = null, epoch = epoch + 1 {_FENCED}", "(?,?,?,?,?,?,?,?)"
+_RELEASE = f"{_PROGRESS} {_STATUS}, owner = null, epoch = epoch + 1, since = 0 {_FENCED}", "(?,?,?,?,?,?,?,?)"
 _WATCH = (
     """insert or ignore into watchers select run.number, watcher.number
     from (values {}) v join all_runs run on run.id = column1 join all_runs watcher on watcher.id = column2""",
@@ -47,8 +47,9 @@ _ADDRESSEE = """select number, status, exists(select 1 from mail_keys where run 
     exists(select 1 from inbox where run = number and inbox.due = 0 and at > ?3) from all_runs where id = ?1"""
 _POST = "insert into inbox(run, due, at, sender, body) values {}", "(?,?,?,?,?)"
 _STIR = (
-    "update all_runs set due = column2 from (values {}) v where number = column1 and ifnull(due > column2, 1)",
-    "(?,?)",
+    """update all_runs set due = column2, since = min(ifnull(due, column3), column3)
+    from (values {}) v where number = column1 and ifnull(due > column2, 1)""",
+    "(?,?,?)",
 )
 
 
@@ -79,11 +80,13 @@ def commit(db: Connection, operations: Sequence[Operation], worker: str | None, 
                 db.execute("rollback to one")
                 accepted[n] = False
             db.execute("release one")
-    watches, ended, sends = [], [], []
+    watches, ended, sends, turns = [], [], [], {}
     for n, op in enumerate(operations):
         if isinstance(op, Append):
             if op.status in ENDED and accepted[n]:
                 ended.append(op.id)
+            if op.turns is not None and accepted[n]:
+                turns[op.id] = op.turns
         elif isinstance(op, Send):
             sends.append((n, op))
         elif op.watcher:
@@ -92,7 +95,9 @@ def commit(db: Connection, operations: Sequence[Operation], worker: str | None, 
         _many(db, _WATCH, watches)
     if ended and (told := db.execute(_WATCHERS, [json.dumps(ended)]).fetchall()):
         _many(db, _POST, [(watcher, 0.0, now, run, b"") for watcher, run in told])
-        _many(db, _STIR, [(watcher, 0.0) for watcher, _ in told])
+        _many(db, _STIR, [(watcher, 0.0, now) for watcher, _ in told])
+    if turns:
+        queues.serve(db, turns, now)
     for n, op in sends:
         accepted[n] = _send(db, op)
     db.execute("commit")
@@ -112,7 +117,9 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
             continue
         if isinstance(op, Create):
             batch, owner = op.batch, worker if op.owned else None
-            creates.append((op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now))
+            creates.append(
+                (op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now, op.priority, now)
+            )
             history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
             continue
         row = op.id, op.epoch, op.seq, op.next_seq, now
@@ -178,7 +185,7 @@ def _send(db: Connection, op: Send) -> bool:
     if overtakes and not op.delayed:
         db.execute("update inbox set at = ?2 where run = ?1 and due = 0 and at > ?2", [number, op.at])
     _many(db, _POST, [(number, due, op.at, None, op.body)])
-    _many(db, _STIR, [(number, due)])
+    _many(db, _STIR, [(number, due, op.at)])
     if op.unblock:
         offers.reopen(db, op.id, forgive=False)
     return True

@@ -47,7 +47,8 @@ begin
         select owner into holder from runs where owner > holder order by owner limit 1;
         exit when not found;
         continue when holder = worker or exists(select from workers where id = holder);
-        update runs set owner = null, epoch = epoch + 1, due = 0, crashes = crashes + (status = 'running')::integer
+        update runs set owner = null, epoch = epoch + 1, due = 0, since = 0,
+            crashes = crashes + (status = 'running')::integer
         where number = any(array(select number from runs where owner = holder for no key update skip locked));
     end loop;
 end $$;
@@ -58,7 +59,7 @@ declare
     strays bigint[] := array(select number from runs where owner = worker and not holding ? id);
 begin
     perform from runs where number = any(strays) order by number for no key update;
-    update runs set owner = null, epoch = epoch + 1, due = 0 where number = any(strays) and owner = worker;
+    update runs set owner = null, epoch = epoch + 1, due = 0, since = 0 where number = any(strays) and owner = worker;
 end $$;
 
 create or replace function deliver_arrivals() returns void language plpgsql as $$
@@ -74,19 +75,92 @@ begin
     end if;
 end $$;
 
+-- Runs whose time has come join those that are due at once, among which the index gives the order of claims.
+create or replace function ripen(name text, after float8, until float8) returns void language plpgsql as $$
+begin
+    update runs set since = due, due = 0 where number = any(array(
+        select number from runs
+        where brief(machine) = brief(name) and due > after and due <= until
+            and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
+        order by due limit 2000 for no key update skip locked
+    ));
+end $$;
+
+create or replace function best_priority(name text) returns integer language plpgsql as $$
+begin
+    return (
+        select priority from runs
+        where brief(machine) = brief(name) and due = 0
+            and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
+        order by priority desc limit 1
+    );
+end $$;
+
+-- As `stores/priorities.py`. The machines have runs that are due, and `limits` are above zero.
+create or replace function claim(worker text, machines text[], limits integer[], room integer) returns bigint[]
+language plpgsql as $$
+declare
+    numbers bigint[] := '{}';
+    heads integer[] := '{0}';
+    taken bigint[];
+    lowest integer;
+    n integer;
+begin
+    if cardinality(machines) > 1 then
+        heads := array(select best_priority(name) from unnest(machines) name);
+    end if;
+    while cardinality(numbers) < room loop
+        n := array_position(heads, (select coalesce(max(head), 0) from unnest(heads) head));
+        exit when n is null;
+        heads[n] := null;
+        lowest := (select max(head) from unnest(heads) head);
+        taken := array(
+            select number from runs
+            where brief(machine) = brief(machines[n]) and due = 0 and priority >= coalesce(lowest, -2147483648)
+                and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
+            order by priority desc, since, number limit least(limits[n], room - cardinality(numbers))
+            for no key update skip locked
+        );
+        update runs set owner = worker, epoch = epoch + 1 where number = any(taken);
+        numbers := numbers || taken;
+        limits[n] := limits[n] - cardinality(taken);
+        if lowest is not null and limits[n] > 0 and taken <> '{}' then
+            heads[n] := best_priority(machines[n]);
+        end if;
+    end loop;
+    return numbers;
+end $$;
+
+-- `last_grant` is null if there are no tickets at all, and `served` says that others may have been granted some.
 -- The reply is small, as the server holds the locks until it has sent it. Bodies come from `fetch_work`.
 create or replace function poll(
     speaks integer, worker text, now float8, machines text[], limits text[], room integer, leftovers boolean,
-    holding text, calm float8,
-    out claimed text, out has_mail boolean, out undelivered boolean, out next_due float8, out enrolled boolean
+    ordered text[], holding text, calm float8,
+    out claimed text, out has_mail boolean, out undelivered boolean, out next_due float8, out enrolled boolean,
+    out next_grant float8, out last_grant bigint, out served boolean
 ) language plpgsql as $$
 declare
     numbers bigint[] := '{}';
     earliest float8;
     any_refused boolean;
     most integer;
+    offered bigint[];
+    due_machines text[] := '{}';
+    due_limits integer[] := '{}';
+    any_tickets boolean := exists(select from (select from tickets order by run desc limit 1) one);
+    lines_up boolean := false;
 begin
     perform check_format(speaks), durably(), take_turn(worker);
+    served := false;
+    if any_tickets then
+        served := (select min(due) <= now from gates) is true or exists(select from line_heads() where passed);
+    end if;
+    if room > 0 and ordered <> '{}' then
+        lines_up := exists(select from unnest(ordered) name where earliest_claimable(name) <= now);
+    end if;
+    if served or lines_up then
+        perform from turns for update;
+    end if;
     if holding is not null then
         perform free_strays(worker, holding::jsonb);
     end if;
@@ -100,33 +174,44 @@ begin
     if enrolled is null then
         room := 0;
     end if;
+    if served then
+        perform make_due(grant_tickets(move_lines(), now), now);
+    end if;
     if any_refused then
         perform pass_on_offers_to_the_gone();
     end if;
     for n in 1 .. cardinality(machines) loop
-        most := least(room, cardinality(numbers) + limits[n]::integer);
+        most := least(limits[n]::integer, room - cardinality(numbers));
         if any_refused then
             next_due := least(next_due, offer_what_is_due(machines[n], now));
-            numbers := numbers || claim_offered(worker, machines[n], now, most - cardinality(numbers));
+            offered := claim_offered(worker, machines[n], now, most);
+            numbers := numbers || offered;
+            most := most - cardinality(offered);
         end if;
         continue when leftovers;
         earliest := earliest_claimable(machines[n]);
-        if earliest <= now and cardinality(numbers) < most then
-            with chosen as materialized (
-                select number from runs
-                where brief(machine) = brief(machines[n]) and due <= now
-                    and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
-                order by due, number limit most - cardinality(numbers)
-                for no key update skip locked
-            ), taken as (
-                update runs set owner = worker, epoch = epoch + 1 where number = any(array(table chosen))
-                returning number, due
-            )
-            select numbers || array_agg(number order by due, number) into numbers from taken;
-            earliest := earliest_claimable(machines[n]);
+        if earliest <= now and most > 0 and (lines_up or machines[n] <> all(ordered)) then
+            perform ripen(machines[n], 0, now);
+            if earliest < 0 then
+                perform ripen(machines[n], '-infinity', -1e-300);
+            end if;
+            due_machines := due_machines || machines[n];
+            due_limits := due_limits || most;
+        else
+            next_due := least(next_due, earliest);
         end if;
-        next_due := least(next_due, earliest);
     end loop;
+    if due_machines <> '{}' then
+        numbers := numbers || claim(worker, due_machines, due_limits, room - cardinality(numbers));
+        next_due := least(next_due, (select min(earliest_claimable(name)) from unnest(due_machines) name));
+    end if;
+    if lines_up and numbers <> '{}' then
+        perform line_up(numbers, ordered);
+    end if;
+    if any_tickets or numbers <> '{}' then
+        select (select min(due) from gates), coalesce((select max(granted) from tickets), 0) into next_grant, last_grant
+        from (select from tickets order by run desc limit 1) one;
+    end if;
     select due into earliest from runs where owner = worker and due is not null order by due limit 1;
     next_due := least(next_due, earliest);
     has_mail := coalesce(earliest <= now, false);
@@ -148,15 +233,21 @@ begin
 end $$;
 
 -- The short histories among those of the claimed runs, with `id` null, and then the worker's mail.
+-- If `ticketed` runs are given, a row with no `run` has tickets as its `sender`.
 -- Past either limit comes one more piece of mail, to show that there is more.
 create or replace function fetch_work(
-    speaks integer, worker text, now float8, claimed text[], short integer, most integer, bytes integer
+    speaks integer, worker text, now float8, claimed text[], short integer, most integer, bytes integer,
+    ticketed text[], heard bigint, last_grant bigint
 ) returns table(id bigint, run text, at float8, body bytea, sender text, seq bigint, count integer)
 language plpgsql stable as $$
 declare
     mine record;
 begin
     perform check_format(speaks);
+    if ticketed is not null then
+        sender := tickets_for(worker, ticketed, heard, last_grant);
+        return next;
+    end if;
     return query
         select null::bigint, name, h.time, h.body, null, h.seq, h.count
         from unnest(claimed) name, run_named(name) r,

@@ -2,7 +2,8 @@
 --
 -- * A run's row is the lock for its history, inbox, keys and watchers. Whoever needs them as they are now
 --   locks the row in one statement and reads them in a later one, which has a later snapshot.
--- * A transaction waits for rows once, in order of number, before it holds any. After that it skips locked rows.
+-- * A transaction that changes tickets locks `turns` before any run.
+-- * A transaction waits for runs once, in order of number, before it holds any. After that it skips locked rows.
 -- * Operations come as JSON. Their bodies are slices of one bytea, named by `start` and `size`.
 -- * `offset 0` and joins on ctid leave the planner one way to reach a row, however small the table was
 --   when it made the plan.
@@ -33,18 +34,25 @@ returns table(number bigint, place tid, status text, epoch bigint, seq bigint) l
     select number, ctid, status, epoch, seq from runs where brief(id) = brief(name) offset 0
 $$;
 
+-- Starts are ordered by the server's clock, as those of clients differ a little. One that differs much is not real time.
+create or replace function stamp(now float8) returns float8 language sql as $$
+    select case when abs(here - now) < 60 then here else now end from date_part('epoch', clock_timestamp()) here
+$$;
+
 -- Like the others, it gives the positions of the operations that it accepted. Ids are distinct.
 create or replace function create_runs(ops jsonb, blob bytea, worker text, now float8) returns integer[]
 language plpgsql as $$
 declare
     accepted integer[];
+    stamped float8 := stamp(now);
 begin
     with made as (
-        insert into runs(id, machine, status, owner, epoch, seq, due, created, updated, finished)
+        insert into runs(id, machine, status, owner, epoch, seq, due, created, updated, finished, priority, since)
         select op.id, machine, op.status, case when owned then worker end, op.epoch, count, due, now, now,
-            case when op.status in ('completed', 'cancelled') then now end
-        from jsonb_to_recordset(ops)
-            op(id text, machine text, status text, owned boolean, epoch bigint, count integer, due float8)
+            case when op.status in ('completed', 'cancelled') then now end, op.priority, stamped
+        from jsonb_to_recordset(ops) op(
+            id text, machine text, status text, owned boolean, epoch bigint, count integer, due float8, priority integer
+        )
         where not exists(select from run_named(op.id))
         on conflict do nothing
         returning number, id
@@ -136,12 +144,13 @@ begin
     )
     update runs set
         due = least(runs.due, mail.due),
+        since = case when runs.due = 0 then since else least(runs.due, mail.at) end,
         status = case when unblock and status = 'blocked' then 'running' else status end,
         reason = case when unblock and status = 'blocked' then null else reason end,
         refusers = case when unblock and refusers is not null then '{}' else refusers end,
         offered = offered and not unblock
     from (
-        select (select ctid from runs where number = run) place, min(due) due, bool_or(unblock) unblock
+        select (select ctid from runs where number = run) place, min(due) due, min(at) at, bool_or(unblock) unblock
         from fresh group by run
     ) mail
     where runs.ctid = place and (runs.due is null or runs.due > mail.due or unblock);
@@ -211,6 +220,7 @@ begin
             seq = next, status = op.status, reason = op.reason, updated = now,
             owner = case when not release then owner end,
             epoch = runs.epoch + release::integer,
+            since = case when release then 0 else since end,
             crashes = case when next = op.seq then crashes else 0 end,
             finished = case when op.status in ('completed', 'cancelled') then now end,
             due = least(op.due, (select due from inbox where run = op.number order by due limit 1))
@@ -252,6 +262,9 @@ begin
     if not found then
         return '[]';
     end if;
+    if work ? 'turns' then
+        perform from turns for update;
+    end if;
     if work ? 'creates' then
         accepted := accepted || create_free_runs(work -> 'creates', blob, worker, now);
     end if;
@@ -273,6 +286,9 @@ begin
     end loop;
     if ended is not null then
         posted := tell_watchers(ended, now);
+    end if;
+    if work ? 'turns' then
+        perform take_turns(work -> 'turns', work -> 'bounds', accepted, now);
     end if;
     if work ? 'sends' then
         step := post(work -> 'sends', blob);

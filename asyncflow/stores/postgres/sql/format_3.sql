@@ -43,12 +43,14 @@ alter table workers
     add column server timestamptz;  -- when the server that granted the lease was started
 
 alter table runs
+    add column priority integer not null default 0,
+    add column since float8 not null default 0,  -- while `due` is 0, when it fell due
     add column refusers text[],  -- null if the run has not been refused
     add column refusal text,
     add column offered boolean not null default false;
 update runs set refusers = '{}', refusal = reason, offered = true where status = 'blocked';
 drop index runs_blocked, runs_claimable;
-create index runs_claimable on runs(brief(machine), due, number)
+create index runs_claimable on runs(brief(machine), due, priority desc, since, number)
     where owner is null and due is not null and refusers is null and status in ('running', 'waiting', 'failed');
 create index runs_refused on runs(brief(machine), offered, due)
     where refusers is not null and owner is null and status in ('running', 'waiting', 'failed', 'blocked');
@@ -58,6 +60,46 @@ create index runs_failed_unlisted on runs(number) where status = 'failed' and st
 create table offers(worker text collate "C", machine text collate "C", run bigint, primary key (worker, machine, run))
     with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 create index offers_reverse on offers(run);
+
+-- Values that belong to a run, and go with it.
+create table entries(
+    space text collate "C", key text collate "C", run bigint not null, value bytea not null, expires float8,
+    primary key (space, key)
+);
+create index entries_of_run on entries(run);
+
+-- The queues for limits. The one row of `turns` numbers both turns and grants, and is the lock for all these tables.
+create table turns(last bigint not null) with (fillfactor = 10);
+insert into turns values (0);
+alter table turns replica identity full;
+create table bounds(name text collate "C", paces boolean, size float8, rate float8, primary key (name, paces));
+
+create table gates(
+    id bigint primary key, name text collate "C" not null, paces boolean not null, size float8, rate float8,
+    users integer not null,  -- the tickets that name it
+    held integer not null default 0,
+    paid float8 not null default 0,  -- when its bucket will be full again
+    closed float8 not null default 0,
+    due float8,
+    unused float8  -- once it has no users, when it may go
+) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+create index gates_due on gates(due) where due is not null;
+create index gates_unused on gates(unused) where unused is not null;
+
+create table lanes(lane bigint[] primary key, gate bigint not null, rank bigint not null, turn bigint not null)
+    with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+create index lanes_waiting on lanes(gate, rank, turn);
+
+create table tickets(
+    run bigint, id bigint, seq bigint not null, rank bigint not null, turn bigint not null, granted bigint, at float8,
+    path text not null, lane bigint[] not null, costs float8[] not null,
+    line text collate "C",  -- the run's machine, until the ticket has joined its lane
+    primary key (run, id)
+) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+create index tickets_waiting on tickets(lane, rank, turn) where granted is null and line is null;
+create index tickets_in_line on tickets(line, rank, turn, id) where line is not null;
+create index tickets_granted on tickets(granted) where granted is not null;
+
 -- Roles that were granted the tables of the time go on working.
 do $$
 declare
@@ -67,7 +109,9 @@ begin
         select privilege_type, case when grantee = 0 then 'public' else grantee::regrole::text end role
         from pg_class, aclexplode(relacl) where oid = 'runs'::regclass
     loop
-        execute format('grant %s on offers to %s', granted.privilege_type, granted.role);
+        execute format(
+            'grant %s on offers, entries, turns, bounds, gates, lanes, tickets to %s', granted.privilege_type, granted.role
+        );
     end loop;
 end $$;
 

@@ -44,7 +44,7 @@ begin
     end if;
     for part in values
         ('history', 'run'), ('checkpoints', 'run'), ('inbox', 'run'), ('mail_keys', 'run'),
-        ('watchers', 'run'), ('watchers', 'watcher')
+        ('watchers', 'run'), ('watchers', 'watcher'), ('entries', 'run')
     loop
         execute format(
             'delete from %1$I where ctid = any(array(select ctid from %1$I where %2$I = any($1) limit $2))',
