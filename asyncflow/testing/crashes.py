@@ -15,7 +15,7 @@ from asyncflow.runtime.runtime import Runtime
 from asyncflow.stores.memory import Memory, MemoryStore
 from asyncflow.testing.clock import VirtualClock
 from asyncflow.testing.endings import Ending, ending_of
-from asyncflow.testing.mortal import MortalStore
+from asyncflow.testing.receipts import ReceiptedStore
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -32,14 +32,14 @@ class _Trial:
     def __init__(
         self, machines: list[Machine[Any, Any]], options: dict[str, Any], clock: VirtualClock, commits: float
     ) -> None:
-        memory = Memory()
+        memory, receipts = Memory(), dict[str, bytes]()
         self._machine, self._clock, self._commits = machines[0], clock, commits
         self._parks = options.get("park_after") == 0
-        self._mortal, self._store = MortalStore(memory, commits), MemoryStore(memory)
+        self._mortal, self._store = ReceiptedStore(memory, commits, receipts), MemoryStore(memory)
         self._client = Client(self._store, converter=options.get("converter"), clock=clock)
         self._first, self._second = (
             Runtime(*machines, **{**options, "grace": 0}, store=store, clock=clock)
-            for store in (self._mortal, MemoryStore(memory))
+            for store in (self._mortal, ReceiptedStore(memory, math.inf, receipts))
         )
         self._recovered = asyncio.Event()
 
