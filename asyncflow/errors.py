@@ -1,5 +1,7 @@
 """Every exception that asyncflow raises on purpose."""
 
+from typing import Any
+
 
 class AsyncflowError(Exception):
     """The base of asyncflow's own errors."""
@@ -55,6 +57,9 @@ class RunCancelled(AsyncflowError):
 
 class TaskFailed(AsyncflowError):
     """A durable call failed. It reads the same whether or not the process restarted in between."""
+
+    item: Any = None
+    """From `run.failures()`: the item of the innermost branch in which it arose, if any."""
 
     def __init__(self, type: str, message: str, traceback: str, state: str) -> None:
         super().__init__(type, message, traceback, state)

@@ -17,6 +17,8 @@ from asyncflow.stores.protocol import FINAL, UNLISTED, Mail, Row, Status
 MOST_STATES = 100
 _MOST_BRANCHES = 5
 _MOST_NAMES = 5
+_ASKED = "a cancel has been requested, and waits for a worker"
+_STUCK = "it is being cancelled, but no worker can run its clean-up, so only a forced cancel will end it"
 
 
 @attrs.frozen
@@ -148,15 +150,15 @@ def describe(
         reasons = [row.reason or ""]
     elif status == "waiting" and plan and row.owner is None and (missing := plan.missing(state)):
         status, reasons = "blocked", [missing]
-    elif status == "failed" and not state.failed:
+    elif status == "cancelled" or (status == "failed" and not state.failed):
         reasons = [row.reason or ""]
     elif status == "waiting" and state.start_at and state.start_at > now:
         reasons, unfinished = [f"it starts at {_at(state.start_at)}"], []
     elif status == "running" and row.owner is None:
         reasons = [f"it waits for a runtime that hosts {row.machine!r} to take it up", *reasons]
     reasons += [f"run {each.id!r}, which it waits for, is blocked: {each.reason}" for each in blocked[:1]]
-    if state.cancelled and status not in FINAL:
-        reasons.insert(0, "it is being cancelled")
+    if status not in FINAL and (state.cancelled or any(isinstance(each, r.Cancelled) for each in mail)):
+        reasons.insert(0, _STUCK if status == "blocked" else "it is being cancelled" if state.cancelled else _ASKED)
     if signals:
         reasons.append(f"nothing has consumed the signal {_listed(signals)}")
     if state.rejection and status not in FINAL:
@@ -164,5 +166,5 @@ def describe(
     created, updated = to_datetime(row.created), to_datetime(row.updated)
     states = tuple(info for info, _ in unfinished)
     return Description(
-        row.id, row.machine, status, "; ".join(reasons) or None, created, updated, states, tuple(signals)
+        row.id, row.machine, status, "; ".join(filter(None, reasons)) or None, created, updated, states, tuple(signals)
     )

@@ -1,5 +1,7 @@
 """Appending a repair to a run from outside it."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from asyncflow.client.connection import Connection
@@ -12,6 +14,14 @@ from asyncflow.machine.plan import Plan
 from asyncflow.stores.protocol import FINAL, UNLISTED, Append, Batch, Row, Status
 
 _VERBS = {r.Retried: "retried", r.Rewound: "rewound", r.Resumed: "resumed"}
+_ALL_MAIL = 2**31 - 1
+"""A cancel may lie behind any number of signals."""
+
+
+async def _unread_cancels(connection: Connection, id: str) -> list[int]:
+    """The mail that asks the run to stop, and that no worker has read yet."""
+    unread = await connection.store.inbox(id, _ALL_MAIL)
+    return [mail.id for mail in unread if mail.body and isinstance(r.decode(mail.body), r.Cancelled)]
 
 
 async def seize(connection: Connection, id: str) -> Row:
@@ -22,11 +32,13 @@ async def seize(connection: Connection, id: str) -> Row:
     return row
 
 
-async def append_seized(connection: Connection, row: Row, records: list[r.Record], status: Status) -> bool:
-    """Give a seized run back, with these records. False if it has been taken meanwhile."""
+async def append_seized(
+    connection: Connection, row: Row, records: list[r.Record], status: Status, void: Sequence[int] = ()
+) -> bool:
+    """Give a seized run back, with these records and without the `void` mail. False if it has been taken meanwhile."""
     batches = [Batch(row.seq + 1, len(records), connection.clock.time(), r.pack([*map(r.encode, records)]))]
     reason, due = row.reason if status == row.status else None, None if status in FINAL else 0.0
-    append = Append(row.id, row.epoch, row.seq, batches if records else [], status, reason, True, due)
+    append = Append(row.id, row.epoch, row.seq, batches if records else [], status, reason, True, due, void)
     return await connection.committer.submit(append, 0, connection.poll_soon)
 
 
@@ -37,6 +49,10 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     row = await connection.row(id)
     if (row.status, verb) in (("cancelled", "retried"), ("cancelled", "rewound"), ("completed", "retried")):
         raise RunFinished(f"run {id!r} cannot be {verb}: it is {row.status}")
+    # A cancel that is read after this look is in the history by the time that the run is seized.
+    cancels = [] if isinstance(record, r.Resumed) else await _unread_cancels(connection, id)
+    if cancels and row.status != "completed":
+        raise UsageError(f"run {id!r} cannot be {verb}: a cancel has been requested")
     state = await connection.state(row)
     deciding = await connection.sole_plan(row)
     blocked = row.status == "blocked" or bool(deciding and deciding.missing(state))
@@ -69,7 +85,8 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
         if not why:
             record = await rounds.completed(record, state)
         status = seized.status if why and (not unblock or seized.status in FINAL) else "running"
-        if await append_seized(connection, seized, [] if why else [record], status):
+        # A cancel that came too late for a run that completed must not end it once it is rewound.
+        if await append_seized(connection, seized, [] if why else [record], status, cancels):
             break
         # The refusal may be of a second try at a commit whose first try landed.
         landed = (await connection.row(id)).seq > seized.seq and await connection.reader(id).get(seized.seq + 1, 1)

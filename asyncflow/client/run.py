@@ -9,13 +9,14 @@ from typing import Any, Generic, TypeVar, cast
 from asyncflow.client.cancelling import end_by_force
 from asyncflow.client.connection import Connection
 from asyncflow.client.description import MOST_STATES, Description, describe, status_now
+from asyncflow.client.failures import failures_of
 from asyncflow.client.repairs import repair
 from asyncflow.clock import Duration, moment
 from asyncflow.codec import Codec
 from asyncflow.core import records as r
 from asyncflow.core.names import INPUT, check_name
 from asyncflow.core.state import RunState
-from asyncflow.errors import EncodingError, RunCancelled, RunFailed, RunFinished
+from asyncflow.errors import EncodingError, RunCancelled, RunFailed, RunFinished, TaskFailed
 from asyncflow.history.feed import HistoryFeed
 from asyncflow.history.reader import DamagedHistory, Reader
 from asyncflow.machine.event import Event
@@ -147,6 +148,12 @@ class Run(Generic[Out]):
                 raise
             state = RunState()  # the reason says what is wrong with it
         return describe(row, state, unread, hosted, connection.clock.time(), await connection.blocked_beneath(row))
+
+    async def failures(self) -> AsyncIterator[TaskFailed]:
+        """The root cause of each branch or state that `retry()` would redo, with the branch's `.item` or None."""
+        connection = await self._connect()
+        async for failure in failures_of(connection, await self._row(), self._plan):
+            yield failure
 
     async def until_waiting(self) -> None:
         """Return once nothing in the run or its children is running: it waits, is blocked, or has ended."""

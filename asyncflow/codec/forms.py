@@ -118,10 +118,23 @@ def _marked_decoder(shape: Shape, unjudged: Callable[[bytes], Any]) -> Callable[
 class Form:
     """One annotation, with its hooks prepared."""
 
-    __slots__ = ("_decoders", "_judges", "_names", "_shape", "_shapes", "annotation", "decode", "encode", "optional")
+    __slots__ = (
+        "_decoders",
+        "_judges",
+        "_names",
+        "_shape",
+        "_shapes",
+        "annotation",
+        "decode",
+        "encode",
+        "name",
+        "optional",
+    )
 
     def __init__(self, annotation: Any, shape: Shape, shapes: Shapes) -> None:
         self.annotation, self._shape, self._shapes = annotation, shape, shapes
+        self.name = "" if annotation is Any else describe(annotation).encode(errors="backslashreplace").decode()
+        """The annotation as people read it, if there is one."""
         self._names = frozenset(name_of(it.cls) for it in reachable(shape, False) if isinstance(it, Record))
         """Those of its outermost classes. With none, there is nothing to judge."""
         self._judges = any(isinstance(it, Record) and it.runs_user_code for it in reachable(shape))

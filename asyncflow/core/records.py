@@ -156,6 +156,8 @@ class Waiting(Stored, tag="waiting"):
     """Always, except in histories of 0.1.0, where a wait after a cancel counted as clean-up."""
     length: float | None = None
     """The seconds that a timeout's block was given, or that a sleep was asked for."""
+    types: tuple[str, ...] = ()
+    """The type of each event, for a person who is about to send one."""
 
 
 class Spawned(Stored, tag="spawned"):

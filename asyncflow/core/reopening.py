@@ -43,16 +43,23 @@ def _uncancel(state: RunState, call: Node) -> None:
             reopen(state, child)
 
 
+def causes_of(state: RunState, node: Node) -> list[Node]:
+    """What directly caused a node's failure. A fork whose results were raised comes before those branches."""
+    found, nodes = [], state.nodes
+    for cause in [nodes[path] for path in (node.barrier.failed if node.barrier else node.causes) if path in nodes]:
+        if cause.kind == BRANCH and cause.parent != node.path:  # the node took its failure as a result
+            found.append(join := nodes[cause.parent])
+            found += [each for each in failed_branches(state, join) if each.settled >= cause.settled]
+        else:
+            found.append(cause)
+    return found
+
+
 def _escaped(state: RunState, failed: Node) -> list[Node]:
     """A failed node, and every failure beneath it that caused its own."""
-    found, nodes = [failed], state.nodes
+    found = [failed]
     for node in found:
-        for cause in [nodes[path] for path in (node.barrier.failed if node.barrier else node.causes) if path in nodes]:
-            if cause.kind == BRANCH and cause.parent != node.path:  # the node took its failure as a result
-                found.append(join := nodes[cause.parent])
-                found += [each for each in failed_branches(state, join) if each.settled >= cause.settled]
-            else:
-                found.append(cause)
+        found += causes_of(state, node)
     return found
 
 

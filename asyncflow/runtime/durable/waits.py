@@ -77,9 +77,13 @@ def wait(
 ) -> Call:
     calls = scope.open_calls()
     deadline = None if timeout is None else deadline_of(calls, timeout, "timeout")
-    types = {event.name: calls.run.services.codec.form(event.type).annotation for event in events}
+    types, names = {}, {}
+    for event in events:
+        form = calls.run.services.codec.form(event.type)
+        types[event.name], names[event.name] = form.annotation, form.name
     path = calls.reserve(f"wait:{events[0].name}", key)
-    return calls.promise(path, _wait(calls, r.Waiting(path, tuple(types), deadline, bool(fresh), True), types))
+    waiting = r.Waiting(path, tuple(types), deadline, bool(fresh), True, None, tuple(names.values()))
+    return calls.promise(path, _wait(calls, waiting, types))
 
 
 async def _complete(run: OwnedRun, wait: Node, types: dict[str, Any], _: object) -> None:

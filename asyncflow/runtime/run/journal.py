@@ -45,7 +45,7 @@ class Journal:
         """The last record that is durable."""
         self.status: Status = "running"
         self.due: float | None = None
-        self._reason: str | None = None
+        self.reason: str | None = None
         self._release = self._closed = self._has_news = self._marked = False
         self._pending: list[bytes] = []
         self._size = self._uncounted = 0
@@ -82,16 +82,18 @@ class Journal:
         if self._pending or self._has_news:
             self.flush()
 
-    def set_status(self, status: Status, due: float | None = None, urgent: bool = True) -> None:
+    def set_status(
+        self, status: Status, due: float | None = None, reason: str | None = None, urgent: bool = True
+    ) -> None:
         if self._closed:
             return
-        self.status, self.due, self._has_news = status, due, True
+        self.status, self.due, self.reason, self._has_news = status, due, reason, True
         if urgent:
             self.flush()
 
     def release(self, status: Status, reason: str | None, due: float | None) -> None:
         """Close, and give the run up with the commit that holds the last record."""
-        self.status, self._reason, self.due, self._release, self._closed = status, reason, due, True, True
+        self.status, self.reason, self.due, self._release, self._closed = status, reason, due, True, True
         if not self._marked:
             self.flush()
 
@@ -165,7 +167,7 @@ class Journal:
             append = Append(self._id, self._epoch, stored, batches, "running")
             self._committer.mark(self, 0)
         else:
-            append = Append(self._id, self._epoch, stored, batches, self.status, self._reason, self._release, self.due)
+            append = Append(self._id, self._epoch, stored, batches, self.status, self.reason, self._release, self.due)
             append.local = self._local
             self._marked = self._has_news = False
         if self._riders:

@@ -34,6 +34,7 @@ from asyncflow.machine.plan import Plan
 from asyncflow.runtime.run.checkpoints import Checkpoints
 from asyncflow.runtime.run.journal import Journal
 from asyncflow.runtime.run.scheduler import Scheduler
+from asyncflow.runtime.run.standing import why_closed, why_waiting
 from asyncflow.runtime.run.timers import START, Timers
 from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.run.windows import ForkWindows
@@ -392,8 +393,9 @@ class OwnedRun(abc.ABC):
             self._holder.recheck(self)
             return
         self.phase = WAITING
-        self.journal.set_status("waiting", self._timers.set_alarm() if self._timers else None)
-        members = self.scheduler.members
+        members, due = self.scheduler.members, self._timers.set_alarm() if self._timers else None
+        reason = why_waiting(self.state, members, due is not None, self.services.clock.time())
+        self.journal.set_status("waiting", due, reason)
         awaits_others = self.state.waiters or self._children or (self.state.pending and not members)
         self._holder.on_rest(self, only_timers=not awaits_others and len(members) <= _NARROW)
 
@@ -411,7 +413,7 @@ class OwnedRun(abc.ABC):
         if self._held_back or self.pins:
             self.hand_back()
         else:
-            self.leave("waiting", due=self.journal.due)
+            self.leave("waiting", self.journal.reason, self.journal.due)
 
     def hand_back(self, due: float = 0.0) -> None:
         """Let any worker go on with it."""
@@ -429,7 +431,7 @@ class OwnedRun(abc.ABC):
                 closed.outputs[name] = self.state.first[name]
         self.closed, self.is_news = closed, closed.failure is None or not self.state.closed_as_failed
         self.record(closed)
-        reason = None if closed.failure is None else storable(str(closed.failure.as_error()), 2000)
+        reason = None if closed.status == "completed" else why_closed(self.state, closed)
         if closed.failure is not None and self.is_news and self.state.origin is None:
             log.warning("run %r: %s", self.id, reason, extra=about(self.id, closed.failure.state))
         self.leave(closed.status, reason)
