@@ -36,6 +36,10 @@ class Tuning:
     """Between looks at a waiting run that could not park."""
     window: int = 1000
     """The least number of branches that a fork with no `limit` keeps in progress."""
+    waiting_branches: int = 10_000
+    """Waiting branches that the forks at one depth of a run keep in memory. Past this they are shelved."""
+    most_waiting_branches: int = 1_000_000
+    """Past this many, a fork's waiting branches count towards its window again."""
     wide_fork: int = 100
     """A fork that has begun this many branches keeps the loop busy by itself."""
     held_bytes: int = 8 << 20

@@ -142,7 +142,7 @@ class Attempt(Scope):
                 forgotten = await calls.drain(for_good=node.cancelled)
                 if forgotten and error is None:
                     error = Refused(UsageError(f"the call {forgotten!r} was never awaited"))
-            if not run.has_left:
+            if not (run.has_left or self.is_shelved):
                 self._settle(self._success(value) if error is None else self._failure(error))
         except Exception as fault:
             run.broke(fault)
@@ -200,7 +200,7 @@ class Attempt(Scope):
     # Its end.
 
     def _outcome(self, error: BaseException | None) -> Outcome:
-        if self.run.has_left:
+        if self.run.has_left or self.is_shelved:
             return "suspended"
         if isinstance(error, asyncio.CancelledError) and self.node.cancelled:
             return "cancelled"
@@ -249,7 +249,7 @@ class Attempt(Scope):
 
     def _start_next(self, node: Node, record: r.Record) -> None:
         run = self.run
-        successor = Attempt(
+        successor = type(self)(
             run, self.operations, node, self.parent, self.signature, self._ended, self._tag, self._shared
         )
         successor.start(self._context)

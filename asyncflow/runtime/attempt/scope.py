@@ -72,6 +72,8 @@ class Scope(abc.ABC):
     ambient: BaseException | None = None
     calls: Calls | None
     pending: Pending | None
+    is_shelved = False
+    """It has been cancelled in order to be rerun later, and nothing more that it does is recorded."""
     _transacts = False
     _connection: object = None
 
@@ -92,7 +94,7 @@ class Scope(abc.ABC):
 
     def open_pending(self, function: str) -> Pending:
         self._not_in_transaction(function)
-        if self.has_ended and not self.run.has_left:
+        if self.has_ended and not (self.run.has_left or self.is_shelved):
             raise UsageError(f"{function}() was called after state {self.state!r} had ended")
         if self.node.kind == JOIN:
             raise UsageError(f"the source of {self.state!r} cannot add or emit, as a rerun may not read it again")
@@ -139,6 +141,21 @@ class Scope(abc.ABC):
 
     def checks_calls(self) -> bool:
         return not (self.node.cancelled or self.is_corrected())
+
+    def on_lull(self, is_on: bool) -> None:
+        if self.parent is not None:
+            self.parent.on_lull_beneath(self.node, is_on)
+
+    def on_lull_beneath(self, node: Node, is_on: bool) -> None:
+        self.open_calls().note_lull(node, is_on)
+
+    def shelve(self) -> None:
+        self.is_shelved = True
+        self.open_calls().shelve()
+
+    @property
+    def tells_when_stirred(self) -> bool:
+        return self.calls is not None
 
     def revive(self, call: Node) -> None:
         self.operations.revive(self, call)
@@ -261,7 +278,7 @@ class Scope(abc.ABC):
         calls = self.open_calls()
         if self.has_ended:
             calls.refuse_if_outlived("patched")
-        if self.run.has_left:
+        if self.run.has_left or self.is_shelved:
             raise asyncio.CancelledError
         if calls.rerun is not None:
             calls.rerun.asked_about(name)
@@ -271,7 +288,7 @@ class Scope(abc.ABC):
 
     def progress(self, value: object) -> None:
         # What comes before a recorded call was reported the first time.
-        if not (self.has_ended or (self.node.children and self.open_calls().is_replaying())):
+        if not (self.has_ended or self.is_shelved or (self.node.children and self.open_calls().is_replaying())):
             path, services = self.state if self.run.state.origin else self.node.path, self.run.services
             record = r.Reported(path, services.codec.send(value))
             if asyncio._get_running_loop() is services.loop:

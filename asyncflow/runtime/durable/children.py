@@ -75,6 +75,7 @@ class ChildRun:
 
     _news: asyncio.Future[None] | None = None
     _resting = _watching = False
+    tells_when_stirred = True
     _completion: r.Closed | None = None
 
     def __init__(self, run: OwnedRun, node: Node, calls: Calls | None) -> None:
@@ -96,6 +97,7 @@ class ChildRun:
     def _look_again(self) -> None:
         if self._news is not None:
             self._resting = False
+            self._run.scheduler.stir(self._node.path)
             resolve(self._news)
 
     on_cancel = _look_again

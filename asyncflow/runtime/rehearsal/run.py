@@ -52,7 +52,7 @@ class Rehearsal(Resident):
     def begin(self, row: Row, unread: list[Mail]) -> None:
         if any(cancel.force for cancel in cancels(unread)):
             self.hand_back()
-        elif row.crashes >= quarantine.GUILTY:
+        elif quarantine.is_guilty(row):
             self.block(quarantine.reason(row))
         else:
             self.receive(unread, 0.0)

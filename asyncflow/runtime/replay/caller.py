@@ -29,6 +29,7 @@ class Caller(Protocol):
     depth: int
     task: asyncio.Task[None] | None
     """The one asyncio task that may make calls without keys."""
+    is_shelved: bool
     ambient: BaseException | None
     """What was being handled when its code began, as happens where the whole loop runs in an `except` block."""
 
@@ -50,6 +51,9 @@ class Caller(Protocol):
 
     def on_cancel(self, refused: bool = False) -> None:
         """Its node is cancelled, and something has changed. `refused`: a call is held back for the cancel to land."""
+
+    def on_lull(self, is_on: bool) -> None:
+        """It has come to do nothing but wait, or has stopped."""
 
     def revive(self, call: Node) -> None:
         """Start a cancelled call of its that is not executing, so that it can clean up."""

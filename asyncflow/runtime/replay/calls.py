@@ -17,13 +17,14 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from asyncflow.core import records as r
-from asyncflow.core.names import CALL, show
+from asyncflow.core.names import CALL, ON_LIST, show
 from asyncflow.core.state import CHILD, DONE, FAILED, OPEN, STOPPED, WAIT, Node
 from asyncflow.errors import UsageError
 from asyncflow.machine.signature import Signature
 from asyncflow.runtime.replay import failures
 from asyncflow.runtime.replay.caller import Caller
 from asyncflow.runtime.replay.keys import RENEWED, Keys
+from asyncflow.runtime.replay.lull import Lull
 from asyncflow.runtime.replay.matching import Fits, Matching
 from asyncflow.runtime.replay.order import Load, Order, Waiter
 from asyncflow.runtime.replay.rerun import Rerun
@@ -52,6 +53,7 @@ class Loop(Protocol):
 
 class Calls:
     _drained = False
+    _lull: Lull | None = None
     _busy = 0
     """Things that keep it from resting, though its tasks seem to wait."""
 
@@ -111,7 +113,7 @@ class Calls:
     def refuse_if_outlived(self, label: str) -> None:
         """A task that is being stopped with its run is cancelled instead, as it may be rerun."""
         is_unwinding = self.caller.task is not None or isinstance(sys.exception(), asyncio.CancelledError)
-        if not (self.run.has_left and is_unwinding):
+        if not ((self.run.has_left or self.caller.is_shelved) and is_unwinding):
             raise UsageError(
                 f"a background task of state {self.caller.state!r} called {label!r} after that state had ended; "
                 f"await the task within the state, or start it outside any run, where tasks are plain functions"
@@ -188,6 +190,8 @@ class Calls:
     def launch(self, node: Node, start: Callable[[], None]) -> None:
         if node.status == OPEN and node.path not in self.running and not self.run.has_left:
             self.running[node.path] = None
+            if self._lull is not None:
+                self._lull.review()
             start()
 
     def resume(self, node: Node, start: Callable[[], None]) -> None:
@@ -218,13 +222,20 @@ class Calls:
         seat = self.caller.seat
         seat.pause(node.kind < WAIT)
         paused = True
+        if waits := node.kind >= WAIT and node.status == OPEN and ON_LIST not in node.task:
+            self.note_lull(node, True)
         try:
-            outcome = await waiter.future
+            try:
+                outcome = await waiter.future
+            finally:
+                if waits:
+                    self.note_lull(node, False)
             paused = False
             if not seat.resume(not self.caller.node.cancelled):
                 await self._queue_for_slots()
             return outcome
         except asyncio.CancelledError:
+            self.run.scheduler.stir(self.caller.node.path)
             self.order.forget(waiter)
             self.abandon(node)
             try:
@@ -234,6 +245,12 @@ class Calls:
                 if paused:
                     seat.resume(False)
             raise
+
+    def note_lull(self, call: Node, waits: bool) -> None:
+        """A call has come to do nothing but wait, or has stopped."""
+        if self.caller.node.parent and not self.closed:
+            self._lull = self._lull or Lull(self.caller, self.order, self.running, self._is_blocked)
+            self._lull.note(call, waits)
 
     async def _queue_for_slots(self) -> None:
         if not await self.order.queue_for_slots():
@@ -251,6 +268,8 @@ class Calls:
 
     def _tell(self, node: Node, record: r.Record | None) -> None:
         self.running.pop(node.path, None)
+        if self._lull is not None:
+            self._lull.review()
         waiter, loop = self.order.waiting.get(node.path), self._loops.get(node.path) if self._loops else None
         if waiter and (waiter.leaving or not (loop or node.abandoned or node.status == STOPPED)):
             self.order.offer(waiter, node.settled or self.run.journal.stored, record)
@@ -258,6 +277,7 @@ class Calls:
             loop.feed()
         for watcher, path in self._watchers.items() if self._watchers else ():
             if path == node.path or not self.running:
+                self.run.scheduler.stir(self.caller.node.path)
                 resolve(watcher)
         if self.caller.node.cancelled:
             self.caller.on_cancel()
@@ -371,16 +391,18 @@ class Calls:
         return self.caller.task is None or is_blocked(self.caller.task, self._awaited(waiters))
 
     def is_idle(self) -> bool:
-        task = self.caller.task
         if (
             not self.order.quiet
             or self._busy
             or (self.rerun is not None and self.rerun.held)
-            or task is None
+            or (self._lull is not None and self._lull.in_doubt)
             or any([each.is_left() for each in self._loops.values()])
         ):
             return False
-        return self.are_blocked([task])
+        return self._is_blocked()
+
+    def _is_blocked(self) -> bool:
+        return self.caller.task is not None and self.are_blocked([self.caller.task])
 
     def are_blocked(self, tasks: list[asyncio.Task[Any]]) -> bool:
         """Whether they all wait for its calls alone."""
@@ -400,6 +422,16 @@ class Calls:
     def close(self) -> None:
         self.closed = True
         self.order.close()
+        if self._lull is not None:
+            self._lull.end()
+            self._lull = None
+
+    def shelve(self) -> None:
+        """Let go of its calls as they are. Those that are executing are being shelved too."""
+        self._drained = True
+        self.close()
+        self.stop()
+        self.running.clear()
 
     def stop(self) -> None:
         self.order.stop()
@@ -411,8 +443,8 @@ class Calls:
         order = self.order
         is_clear = not (self._unstarted or self.running or order.waiting or order.unasked or self._postponed)
         if is_clear := is_clear and order.quiet and self._matching is None:
-            self.closed = self._drained = True
-            order.close()
+            self._drained = True
+            self.close()
         return is_clear
 
     async def drain(self, for_good: bool = False) -> str | None:
@@ -423,6 +455,8 @@ class Calls:
         """
         self.close()
         forgotten = await self._close_unstarted() if self._unstarted else None
+        if self.caller.is_shelved:
+            return None
         run, order, nodes = self.run, self.order, self.run.state.nodes
         leftovers = [*order.waiting, *self.running]
         if self._postponed or for_good:

@@ -36,6 +36,8 @@ class Owner(Protocol):
 
 
 class Journal:
+    _remark: str | None = None
+
     def __init__(self, owner: Owner, committer: Committer, id: str, epoch: int, seq: int, local: bool) -> None:
         self._to_confirm: asyncio.Future[None] | None = None
         self._confirming: asyncio.Future[None] | None = None
@@ -90,6 +92,11 @@ class Journal:
         self.status, self.due, self.reason, self._has_news = status, due, reason, True
         if urgent:
             self.flush()
+
+    def remark(self, text: str | None) -> None:
+        """Have the run's row give this as its reason, wherever it has no other, until its next record."""
+        self._remark = text
+        self.flush()
 
     def release(self, status: Status, reason: str | None, due: float | None) -> None:
         """Close, and give the run up with the commit that holds the last record."""
@@ -172,6 +179,10 @@ class Journal:
             self._marked = self._has_news = False
         if self._riders:
             self._add_riders(append, seq)
+        if self._remark is not None and batches:
+            self._remark, append.forgive = None, True  # a plain step would leave the row's reason as it is
+        elif self._remark is not None:
+            append.reason = append.reason or self._remark
         if self._to_confirm is not None:
             self._confirming, self._to_confirm = self._to_confirm, None
         self._size -= size

@@ -280,7 +280,7 @@ class OwnedRun(abc.ABC):
     def windows(self, depth: int) -> ForkWindows:
         if depth not in self._windows:
             self._windows = self._windows or {}
-            self._windows[depth] = ForkWindows(self.services.loop, self.services.window)
+            self._windows[depth] = ForkWindows(self.services)
         return self._windows[depth]
 
     def turnstile(self, pool: object) -> Slots:
@@ -383,7 +383,7 @@ class OwnedRun(abc.ABC):
         return not (self.journal.is_awaited or self.phase is LOADING)
 
     def is_at_rest(self) -> bool:
-        return self.is_settled() and all(each.is_idle() for each in reversed(self.scheduler.members.values()))
+        return self.is_settled() and self.scheduler.are_idle()
 
     def _rest_if_idle(self) -> None:
         self._checking = False

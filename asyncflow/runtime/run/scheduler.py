@@ -20,6 +20,9 @@ from asyncflow.waiting import lazy_task
 
 Work = Coroutine[Any, Any, None]
 
+_FEW = 32
+"""So few members are simply all looked over."""
+
 
 class Member(Protocol):
     """What executes one node of the run: an attempt, a join, or the parent's side of a child run."""
@@ -37,17 +40,23 @@ class Member(Protocol):
     def is_idle(self) -> bool:
         """Whether only a record can move it."""
 
+    @property
+    def tells_when_stirred(self) -> bool:
+        """Whether, once idle, it calls `stir` before it moves again."""
+
     def stop(self) -> None:
         """The run has left. Its task is being cancelled, and it lets go of whatever else it holds."""
 
 
 class Scheduler:
-    __slots__ = ("_helpers", "_loop", "_on_drained", "members")
+    __slots__ = ("_helpers", "_loop", "_on_drained", "members", "stirred")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self.members: dict[str, Member] = {}
         """By the path of each one's node."""
+        self.stirred: dict[str, Member] | None = None
+        """Once a wide run has rested: the members that may have moved since. So waking one costs that one."""
         self._helpers: dict[asyncio.Task[None], None] = NO_DICT
         """Tasks that are no member's own, and those that have been cancelled."""
         self._on_drained: Callable[[], object] | None = None
@@ -55,14 +64,46 @@ class Scheduler:
     def enter(self, path: str, member: Member) -> None:
         """Add a member that has no task of its own."""
         self.members[path] = member
+        self.stir(path)
 
     def spawn(self, path: str, member: Member, work: Work, context: Context | None = None) -> asyncio.Task[None]:
         """Add a member and start its task, whose last act is to `retire` it."""
         self.members[path] = member
+        if self.stirred is not None:
+            self.stirred[path] = member
         return lazy_task(self._loop, work, context)
 
     def retire(self, path: str) -> None:
         del self.members[path]
+        if self.stirred is not None:
+            self.stirred.pop(path, None)
+
+    def replace(self, path: str, idle: Member) -> None:
+        """Cancel a member's task, and put one in its place that has none."""
+        if (task := self.members[path].task) is not None:
+            self._hold(task)
+            task.cancel()
+        self.retire(path)
+        self.members[path] = idle
+
+    def stir(self, path: str) -> None:
+        if self.stirred is not None and path in self.members:
+            self.stirred[path] = self.members[path]
+
+    def stir_all(self) -> None:
+        self.stirred = None
+
+    def are_idle(self) -> bool:
+        return all(
+            each.is_idle() for each in reversed((self.members if self.stirred is None else self.stirred).values())
+        )
+
+    def come_to_rest(self) -> list[Member]:
+        """All are idle. Gives those that may have moved since they last were."""
+        moved = self.members if self.stirred is None else self.stirred
+        is_wide = len(self.members) > _FEW
+        self.stirred = {path: each for path, each in moved.items() if not each.tells_when_stirred} if is_wide else None
+        return list(moved.values())
 
     def spawn_helper(self, work: Work, context: Context | None = None) -> asyncio.Task[None]:
         self._hold(task := lazy_task(self._loop, work, context))
@@ -87,7 +128,7 @@ class Scheduler:
         """Gives the number of tasks that it has cancelled."""
         if not (self.members or self._helpers):
             return 0
-        members, self.members = self.members, {}
+        members, self.members, self.stirred = self.members, {}, None
         for member in members.values():
             if member.task is not None:
                 self._hold(member.task)

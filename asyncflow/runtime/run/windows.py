@@ -2,13 +2,16 @@
 
 - A few forks get a whole window each, since branches begun one at a time cost several times as much.
 - The others share one window, and each may always have one branch, so no fork can starve another.
+- Branches that only wait do not count. Past a number of those, the forks shelve them.
 - While a favoured fork is wide enough to keep the loop busy, the others are served every so many turns of the
   loop. That is seldom when turns are long, and next to no delay when the loop has time to spare.
 """
 
-import asyncio
 from collections import deque
+from collections.abc import Collection
 from typing import Protocol
+
+from asyncflow.runtime.shared.services import Services
 
 _FAVOURED = 2
 _SMALL_SHARE = 16
@@ -19,21 +22,26 @@ class Windowed(Protocol):
     def is_wide(self) -> bool: ...
     def widen(self) -> bool: ...
     def schedule_step(self) -> None: ...
+    def shelve(self, stirring: Collection[object]) -> None: ...
 
 
 class ForkWindows:
-    def __init__(self, loop: asyncio.AbstractEventLoop, window: int) -> None:
-        self._loop, self._window = loop, window
+    def __init__(self, services: Services) -> None:
+        self._services, self._loop, self._window = services, services.loop, services.window
         self._joins: dict[Windowed, None] = {}
+        self._unwidened: dict[Windowed, None] = {}
+        self._waiting, self._shelve_at = 0, services.tuning.waiting_branches
+        """How many waiting branches are in memory."""
         self._favoured: set[Windowed] = set()
         self._put_off: deque[Windowed] = deque()
         self._counting = False
 
     def enter(self, join: Windowed) -> None:
-        self._joins[join] = None
+        self._joins[join] = self._unwidened[join] = None
 
     def leave(self, join: Windowed) -> None:
         del self._joins[join]
+        self._unwidened.pop(join, None)
         self._favoured.discard(join)
 
     def favour_if_free(self, join: Windowed) -> None:
@@ -45,7 +53,23 @@ class ForkWindows:
 
     def widen(self) -> bool:
         """For a run whose branches all wait, perhaps for one that has yet to begin. Gives whether any more will."""
-        return any([join.widen() for join in self._joins])
+        joins, self._unwidened = self._unwidened, {}
+        return any([join.widen() for join in joins])
+
+    def count_waiting(self, more: int) -> None:
+        self._waiting += more
+
+    def shelve_if_crowded(self) -> None:
+        if self._waiting <= self._shelve_at:
+            return
+        view = self._services.loop_view
+        if (timed := view.with_timers()) is not None:
+            helped = view.helpers().items()
+            busy = {scope for scope, tasks in helped if scope.calls is None or not scope.calls.are_blocked(tasks)}
+            stirring = timed | busy
+            for join in self._joins:
+                join.shelve(stirring)
+        self._shelve_at = max(self._services.tuning.waiting_branches, 2 * self._waiting)
 
     def schedule(self, join: Windowed) -> None:
         """Have the join take its next step: at once, or later if it can wait."""

@@ -15,6 +15,7 @@ from asyncflow.client.committer import back_off
 from asyncflow.runtime.run.run import WAITING, OwnedRun
 from asyncflow.runtime.shared.alarm import MovableAlarm
 from asyncflow.runtime.shared.services import Services
+from asyncflow.runtime.worker.quarantine import Claim
 from asyncflow.runtime.worker.queues import Queue
 from asyncflow.runtime.worker.table import RunTable
 from asyncflow.stores.protocol import Poll, Work
@@ -133,9 +134,12 @@ class Poller:
 
     def _hand_out(self, work: Work, now: float, term: int) -> None:
         table = self._table
-        for row, batches in work.claimed:
-            run = table.hold(row.id, row.machine, row.epoch, row.seq, term)
-            table.quarantine.admit(run, row, batches, work.mail, None if work.more_mail else now)
+        if work.claimed:
+            claims = [
+                Claim(table.hold(row.id, row.machine, row.epoch, row.seq, term), row, batches)
+                for row, batches in work.claimed
+            ]
+            table.quarantine.admit(claims, work.mail, None if work.more_mail else now)
         for id, mail in itertools.groupby(work.mail, attrgetter("run")):
             if addressee := table.runs.get(id):
                 addressee.guard(functools.partial(addressee.receive, list(mail), now))

@@ -19,6 +19,8 @@ _FEW = 64
 """With more timers and tasks than this, runs park together at the next tick, so that those are looked over once."""
 _SECONDS_EACH = 1e-5
 """For each of those, this long passes before they are looked over again, up to a second, as looking is dear."""
+_LOOKS_APART = 20
+"""A look at every attempt is followed by this many times as long without one."""
 _PINNED_AT_ONCE = 200
 _CHEAP_RERUN = 100
 """For each so many calls and items that its rerun would go over, a waiting run stays for `park_after` once more."""
@@ -38,12 +40,12 @@ def _since(times: dict[str, float], moment: float, most: int) -> list[str]:
 
 class RunTable:
     _served = _commits = 0
-    _looked_at = _parked_at = 0.0
+    _looked_at = _parked_at = _freed_at = 0.0
 
     def __init__(self, services: Services, queues: Mapping[str, Queue], listener: Listener) -> None:
         self._services, self._queues, self._listener = services, queues, listener
         self.runs: dict[str, Resident] = {}
-        self.quarantine = Quarantine()
+        self.quarantine = Quarantine(self.runs)
         self._waiting: dict[str, float] = {}
         """Since when each waiting run has waited, oldest first."""
         self._pinned: dict[str, float] = {}
@@ -95,10 +97,12 @@ class RunTable:
             self._reprieves[run.id] = reprieves
         far_off = only_timers and not reprieves and due is not None and due - services.clock.time() > park_after
         self.quarantine.acquit(run)
-        for attempt in resident.attempts():
+        moved = [each for each in run.scheduler.come_to_rest() if isinstance(each, Attempt)]
+        for attempt in moved:
             attempt.seat.return_spare()
+        is_stranded = any([attempt.calls and attempt.calls.stranded() for attempt in moved])
         self._waiting[run.id] = time.monotonic()
-        if services.draining or far_off or not park_after or run.pins or resident.is_stranded():
+        if services.draining or far_off or not park_after or run.pins or is_stranded:
             self._park_soon(resident)
         if len(self._waiting) > services.tuning.most_waiting:
             self._park_soon(self.runs[next(iter(self._waiting))])
@@ -120,6 +124,7 @@ class RunTable:
         runs, self._to_park = self._to_park, {}
         stirring = self._may_stir() if runs else None
         for run in [run for run in runs if run.phase is WAITING]:
+            run.scheduler.stir_all()  # a timer of the loop's moves a member without its knowing
             if not run.is_at_rest():
                 run.wake(urgent=True)
             elif not run.scheduler.members or (stirring is not None and run not in stirring):
@@ -152,7 +157,7 @@ class RunTable:
     def on_leave(self, run: OwnedRun, unwinding: bool) -> None:
         self.on_wake(run)
         self._unsettled.pop(run, None)
-        if run is self.quarantine.on_trial:
+        if self.quarantine.on_trial:
             self.quarantine.acquit(run)
         if unwinding:
             self._unwinding.add(run.scheduler)
@@ -168,9 +173,10 @@ class RunTable:
         for run in self.runs.values():
             run.journal.catch_up()
         self.check_unsettled()
-        if not self._services.slots.free:
-            self._free_slots()
         now, interval = time.monotonic(), self._services.tuning.pinned_seconds
+        if not self._services.slots.free and now >= self._freed_at:
+            self._free_slots()
+            self._freed_at = now + _LOOKS_APART * (time.monotonic() - now)
         for id in _since(self._waiting, now - self._services.settings.park_after, len(self._waiting)):
             if self._reprieves.get(id):
                 self._reprieves[id] -= 1
@@ -180,7 +186,7 @@ class RunTable:
                 self._park_soon(self.runs[id])
         for id in _since(self._pinned, now - interval, _PINNED_AT_ONCE):
             self._park_soon(self.runs[id])
-        if now > self._looked_at + interval:
+        if now > self._looked_at + max(interval, self._services.loop_view.size() * _SECONDS_EACH * _LOOKS_APART):
             self._watch_those_that_may_stir(now)
         if now > self._parked_at + min(self._services.loop_view.size() * _SECONDS_EACH, 1.0):
             self._parked_at = now

@@ -1,6 +1,7 @@
 """A fork in progress: it starts branches as there is room, and closes the barrier after the last.
 
-- Only a window of branches is in memory: its `limit`, or what `ForkWindows` gives it.
+- Only a window of branches is in progress: its `limit`, or what `ForkWindows` gives it. With no `limit`, those that
+  only wait do not count.
 - A branch frees its place when it returns, unless the store has fallen behind.
 - One that a branch added starts only once that is durable.
 - The join settles only when no branch is executing and its source has been closed.
@@ -10,6 +11,7 @@ import contextvars
 import functools
 import sys
 from collections import deque
+from collections.abc import Collection
 from typing import Protocol
 
 from asyncflow.core import records as r
@@ -21,6 +23,7 @@ from asyncflow.machine.signature import Signature
 from asyncflow.runtime.attempt.attempt import Attempt
 from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.durable.fork.pace import Pace
+from asyncflow.runtime.durable.fork.shelf import Shelf
 from asyncflow.runtime.durable.fork.source import Given, Source
 from asyncflow.runtime.shared.decoding import most_copies
 
@@ -35,21 +38,29 @@ class Consumer(Protocol):
 
 class Join:
     task = None
+    tells_when_stirred = True
+    _is_in_lull = False
+    _shelf: Shelf | None = None
 
     def __init__(
         self, caller: Scope, node: Node, signature: Signature, given: Given | None, consumer: Consumer | None
     ) -> None:
         """With nothing `given`, it only sees a cancelled join's branches to their end."""
         self._stepping = self._stalled = self._settled = False
-        self._durable_growth = self._running = self._ended = 0
+        self._durable_growth = self._ended = 0
         assert node.barrier is not None
         self._run, self._calls, self._node, self._barrier = caller.run, caller.open_calls(), node, node.barrier
         self._signature, self._consumer, self._limit = signature, consumer, given.limit if given else None
         self._source = Source(self, caller, node, signature, given)
         self._windows, self._pace = self._run.windows(caller.depth), Pace(self._limit)
         self._most = most_copies(node.args or ())
+        self._weight = max(1, self._run.services.tuning.waiting_branches // self._most)
+        """What a waiting branch counts for in memory, with its copy of `shared`."""
         self._prefix = node.path + BRANCH_MARK
         self._recorded: deque[Node] = deque()
+        self._running: dict[str, None] = {}
+        self._waiting: dict[str, None] = {}
+        """Those of the running branches that only wait."""
 
     def start(self) -> None:
         run, node = self._run, self._node
@@ -75,7 +86,17 @@ class Join:
         width = self._limit or min(self._windows.width(self), self._most)
         if self._consumer is not None and self._consumer.backlog() > width:
             return 0
-        return width - self._running - len(self._source.items)
+        return width - self._occupied() - len(self._source.items)
+
+    def _shelved(self) -> int:
+        return 0 if self._shelf is None else len(self._shelf.branches)
+
+    def _occupied(self) -> int:
+        """How much of its window."""
+        if self._limit or not (self._waiting or self._shelf):
+            return len(self._running)
+        in_progress, most = len(self._running) + self._shelved(), self._run.services.tuning.most_waiting_branches
+        return in_progress - min(len(self._waiting) + self._shelved(), most)
 
     def widen(self) -> bool:
         """Stop sparing memory for copies of `shared`. Gives whether that lets more branches begin."""
@@ -92,6 +113,8 @@ class Join:
     def step_soon(self) -> None:
         if not self._stepping:
             self._stepping = True
+            self._run.scheduler.stir(self._node.path)
+            self._run.scheduler.stir(self._node.parent)  # a branch that ends may leave it a slot
             self.schedule_step() if self._limit else self._windows.schedule(self)
 
     def schedule_step(self) -> None:
@@ -104,6 +127,7 @@ class Join:
             return
         if not self._limit:
             self._windows.favour_if_free(self)
+            self._windows.shelve_if_crowded()
         if self._ended:
             self._keep_pace()
         self.pull()
@@ -113,7 +137,8 @@ class Join:
         source.halt() if halted else source.go_on()
         if run.services.draining and (self._recorded or barrier.queue or not barrier.exhausted or not self._running):
             run.hold_back()
-        if not (self._running or self._recorded or source.is_reading):
+        self._review_lull()
+        if not (self._running or self._recorded or source.is_reading or self._shelved()):
             self._close()
         run.check_rest()
 
@@ -133,11 +158,14 @@ class Join:
         self.step_soon()
 
     def _resume_recorded(self, halted: bool) -> None:
-        while self._recorded and (halted or self.room() > 0):
+        while self._recorded and (self._may_see_one_out() if halted else self.room() > 0):
             branch = self._recorded.popleft()
             # After a failure, only branches that had begun go on to their end.
             if branch.cancelled or not halted or (branch.children and not self._barrier.reached):
                 self._launch([branch], branch.path.startswith(ADDED, len(self._prefix)))
+
+    def _may_see_one_out(self) -> bool:
+        return bool(self._limit) or len(self._running) - len(self._waiting) < self._run.services.window
 
     def pull(self) -> None:
         """Record what the source has read, and begin its branches."""
@@ -163,14 +191,41 @@ class Join:
                 run.block(run.plan.lacks(branch.task))
             elif not run.has_left:
                 tag = "" if branch.task == task else signature.name
-                self._running += 1
+                self._running[branch.path] = None
                 Attempt(run, source.operations, branch, source, signature, ended, tag, shared).start(context)
+
+    # Branches that wait.
+
+    def on_branch_lull(self, branch: Node, is_on: bool) -> None:
+        if is_on:
+            self._waiting[branch.path] = None
+        else:
+            del self._waiting[branch.path]
+        if not self._limit:
+            self._windows.count_waiting(self._weight if is_on else -self._weight)
+        if not self._limit or self._is_in_lull or len(self._waiting) == len(self._running):
+            self.step_soon()
+
+    def shelve(self, stirring: Collection[object]) -> None:
+        if self._waiting and not (self._limit or self._run.is_rehearsal):
+            self._shelf = self._shelf or Shelf(self._run, self._node, self.release)
+            for path in self._shelf.put(self._running, self._waiting, stirring):
+                del self._running[path]
+
+    def _review_lull(self) -> None:
+        source = self._source
+        has_waits = bool(self._waiting or self._shelved() or source.is_in_lull)
+        is_on = has_waits and len(self._waiting) == len(self._running)
+        is_on = is_on and (not source.is_reading or source.is_in_lull or self.room() <= 0)
+        if is_on != self._is_in_lull:
+            self._is_in_lull = is_on
+            self._calls.note_lull(self._node, is_on)
 
     # Their ends, and its own.
 
     def _branch_ended(self, branch: Node, record: r.Record | None) -> None:
         barrier = self._barrier
-        self._running -= 1
+        del self._running[branch.path]
         self._ended += 1
         is_result = branch.path not in self._run.state.nodes or barrier.is_newest(branch.settled)
         if is_result and self._consumer is not None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from asyncflow.core import records as r
 from asyncflow.core.names import branch_place
-from asyncflow.core.state import OPEN, Node
+from asyncflow.core.state import BRANCH, OPEN, Node
 from asyncflow.errors import EncodingError
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.signature import Signature
@@ -46,6 +46,8 @@ class Taker(Protocol):
     def pull(self) -> None: ...
     def step_soon(self) -> None: ...
 
+    def on_branch_lull(self, branch: Node, is_on: bool) -> None: ...
+
     def release(self, branch: Node) -> None:
         """Let a recorded branch that was withheld begin."""
 
@@ -68,7 +70,7 @@ class _Standing:
 class Source(Scope):
     seat = _Standing()
     error: BaseException | None = None
-    is_reading = False
+    is_reading = is_in_lull = False
     _ended_unrecorded = _entered = _stopped = _has_ended = _is_parked = False
     _resting: asyncio.Future[None] | None = None
 
@@ -100,6 +102,13 @@ class Source(Scope):
 
     def on_cancel(self, refused: bool = False) -> None:
         self._join.step_soon()
+
+    def on_lull(self, is_on: bool) -> None:
+        self.is_in_lull = is_on
+        self._join.step_soon()
+
+    def on_lull_beneath(self, node: Node, is_on: bool) -> None:
+        self._join.on_branch_lull(node, is_on) if node.kind == BRANCH else super().on_lull_beneath(node, is_on)
 
     # For the join.
 
