@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-NOT_RUN = r"distributed|fastapi|import-linter|mypy|playwright|ruff|types-|.*-stubs"
+NOT_RUN = r"distributed|fastapi|import-linter|mypy|playwright|pydantic-ai|ruff|types-|.*-stubs"
 """Neither run needs these, which are slow to install, and slower to match with old releases."""
 FOR_SERVERS = r"aiobotocore|moto|psycopg|sqlalchemy"
 

@@ -46,11 +46,16 @@ class TaskOptions(TypedDict, total=False):
 ONE_INSTANCE = "register the method of one instance, as in `price = machine.task(pricer.price)`"
 
 
+async def _any_coroutine(*args: Any, **kwargs: Any) -> Any: ...
+
+
 class Task(Generic[P, R]):
     """Inside a run, awaiting a task is a recorded step. Outside one, it just runs the function."""
 
     _is_async = True
     """Tells a reactor that to call a task only makes a coroutine."""
+    # These tell `inspect.iscoroutinefunction` the same, or a framework would call a task on a thread.
+    __code__, __defaults__, __kwdefaults__ = _any_coroutine.__code__, None, None
 
     def __init__(self, machine: Machine[Any, Any], fn: Callable[P, Any], options: TaskOptions, site: Site) -> None:
         is_static = isinstance(fn, staticmethod)

@@ -8,6 +8,7 @@ import asyncio
 import gc
 import inspect
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
@@ -31,6 +32,9 @@ _LOCKS = (
 )
 _POOLS = re.compile(r"wait_for_\w*connection$")
 """Where HTTP clients queue. Their pools are built on bare events and futures."""
+_FRAMEWORKS = "pydantic_ai.", "pydantic_graph."
+"""Their tasks hand work to one another by events and streams. Anybody else's may be fed from outside the state."""
+_HANDOVERS = "Event.wait", "MemoryObjectReceiveStream.receive"
 
 
 def awaited_by(task: asyncio.Future[Any] | None) -> asyncio.Future[Any] | None:
@@ -87,12 +91,58 @@ def _completing(queue: object, callers: Iterable[asyncio.Task[Any] | None]) -> I
     return None
 
 
+def _is_frameworks(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_FRAMEWORKS)
+
+
+def _before_handover(task: asyncio.Task[Any]) -> list[FrameType] | None:
+    """The frames that lead to its wait for an event or a stream. None if it waits for something else."""
+    frames = [frame for _, frame in _steps(task)]
+    depth = len(frames)
+    while frames and frames[-1].f_code.co_qualname in _HANDOVERS:
+        frames.pop()
+    return frames if len(frames) < depth and (awaited := awaited_by(task)) and not awaited.done() else None
+
+
+def _awaits_handover(task: asyncio.Task[Any]) -> bool:
+    """Whether a framework has it waiting for another of the state's tasks."""
+    frames = _before_handover(task) or []
+    return bool(frames) and _is_frameworks(frames[-1])
+
+
+def _hosted_by(task: asyncio.Task[Any]) -> set[asyncio.Task[Any]]:
+    """The tasks of the anyio task groups that it is inside, as their host."""
+    state = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {}).get(task)
+    scope, scopes, found = getattr(state, "cancel_scope", None), [], set()
+    while scope is not None and getattr(scope, "_host_task", None) is task:
+        scopes, scope = [scope], getattr(scope, "_parent_scope", None)
+    for scope in scopes:
+        found.update(getattr(scope, "_tasks", ()))
+        scopes += getattr(scope, "_child_scopes", ())
+    return found - {task}
+
+
+def _bells_of(task: asyncio.Task[Any]) -> set[asyncio.Task[Any]]:
+    """The tasks that only wait for an event, among those that a framework has this one waiting for."""
+    frames = [frame for _, frame in _steps(task)][-3:]
+    if len(frames) < 3 or frames[2].f_code.co_qualname != "_wait" or not _is_frameworks(frames[0]):
+        return set()
+    joined = frames[2].f_locals.get("fs", ())
+    return {each for each in joined if isinstance(each, asyncio.Task) and _before_handover(each) == []}
+
+
+def without_bystanders(tasks: list[asyncio.Task[Any]]) -> list[asyncio.Task[Any]]:
+    """One scope's tasks, less those of a framework that can move only after another of them has."""
+    bells = {bell for task in tasks for bell in _bells_of(task)}
+    return [task for task in tasks if not (task in bells or _awaits_handover(task))]
+
+
 def _joined_by(task: asyncio.Task[Any], durable: Durable) -> Iterable[asyncio.Future[Any]] | None:
     """The tasks that `asyncio.wait`, `wait_for`, `as_completed` or a task group has this one waiting for."""
     for _, frame in _steps(task):
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
         if module == "asyncio.tasks" and function == "_wait":
-            return set(frame.f_locals["fs"])
+            return set(frame.f_locals["fs"]) - _bells_of(task)
         if module == "asyncio.tasks" and function == "wait_for" and "waiter" in frame.f_locals:  # before Python 3.12
             return [frame.f_locals["fut"]]
         if module == "asyncio.tasks" and function.endswith("._wait_for_one"):
@@ -105,7 +155,7 @@ def _joined_by(task: asyncio.Task[Any], durable: Durable) -> Iterable[asyncio.Fu
             "anyio._backends._asyncio",
         ):
             return getattr(frame.f_locals.get("self"), "_tasks", None)
-    return None
+    return _hosted_by(task) if _awaits_handover(task) else None
 
 
 def is_blocked(task: asyncio.Task[Any], durable: Durable) -> bool:

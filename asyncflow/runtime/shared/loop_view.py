@@ -15,6 +15,7 @@ from typing import Any
 
 from asyncflow import logs
 from asyncflow.logs import RUNNING
+from asyncflow.runtime.shared.introspection import without_bystanders
 
 _BLIND_TURNS = 32
 """How long a state gets to react, where the loop cannot be looked into."""
@@ -81,7 +82,7 @@ class LoopView:
             if (code := getattr(task.get_coro(), "cr_code", None)) is None or not code.co_filename.startswith(_PACKAGE):
                 for scope in _executing(task):
                     found.setdefault(scope, []).append(task)
-        return found
+        return {scope: without_bystanders(tasks) for scope, tasks in found.items()}
 
     def with_timers(self) -> set[object] | None:
         """The scopes and runs that have a timer set, or due and yet to fire. None if there is no telling."""
