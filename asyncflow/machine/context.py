@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import ContextVar
 from datetime import datetime
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from asyncflow.machine.task import Task
 
 Call = Coroutine[Any, Any, Any]
+Which = Mapping[str, object] | None
+"""For `wait_any`: what to give beside the value, by the name of the event."""
 
 
 class History(Protocol):
@@ -82,7 +84,7 @@ class Context(Current, Protocol):
     def now(self) -> Call: ...
     def keyed(self, name: str) -> AbstractContextManager[None]: ...
     def wait(
-        self, events: list[Event[Any]], timeout: Duration | datetime | None, fresh: bool, key: str | None
+        self, events: list[Event[Any]], timeout: Duration | datetime | None, fresh: bool, key: str | None, which: Which
     ) -> Call: ...
     def child(self, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None) -> Call: ...
     def timeout(self, limit: Duration | datetime, key: str | None) -> AbstractAsyncContextManager[None]: ...

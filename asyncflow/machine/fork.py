@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 from asyncflow.checks import at_least_one
 from asyncflow.machine.context import context
 from asyncflow.machine.partials import Target, for_branches
 from asyncflow.machine.task import Task
 
+if TYPE_CHECKING:
+    from asyncflow.machine.partials import Branch
+
 R = TypeVar("R")
+Item = TypeVar("Item")
 
 
 def _count(value: int | None, what: str) -> int | None:
@@ -47,8 +51,8 @@ class Fork(Generic[R]):
 
 @overload
 def fork(
-    task: Target[R],
-    items: Iterable[Any] | AsyncIterable[Any],
+    task: Branch[Item, R],
+    items: Iterable[Item] | AsyncIterable[Item],
     *shared: Any,
     limit: int | None = None,
     return_exceptions: Literal[False] = False,
@@ -58,8 +62,8 @@ def fork(
 ) -> Fork[R]: ...
 @overload
 def fork(
-    task: Target[R],
-    items: Iterable[Any] | AsyncIterable[Any],
+    task: Branch[Item, R],
+    items: Iterable[Item] | AsyncIterable[Item],
     *shared: Any,
     limit: int | None = None,
     return_exceptions: bool,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from datetime import datetime
-from typing import Any, Never, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Never, TypeVar, cast, overload
 
 import attrs
 
@@ -21,7 +21,12 @@ from asyncflow.machine.machine import Machine
 from asyncflow.machine.partials import Target, for_branches, for_state
 from asyncflow.machine.task import Need, as_event, as_needs, name_of
 
+if TYPE_CHECKING:
+    from asyncflow.machine.partials import Branch
+
 T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
 In = TypeVar("In")
 
 
@@ -71,7 +76,51 @@ def wait(
 
     With `fresh=True`, only one that comes later. Raises `WaitTimeout` at the deadline.
     """
-    return context("wait").wait([as_event(each) for each in (event, *more)], timeout, fresh, key)
+    return context("wait").wait([as_event(each) for each in (event, *more)], timeout, fresh, key, None)
+
+
+@overload
+def wait_any(
+    first: Event[T],
+    second: Event[U],
+    /,
+    *,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, tuple[Event[T], T] | tuple[Event[U], U]]: ...
+@overload
+def wait_any(
+    first: Event[T],
+    second: Event[U],
+    third: Event[V],
+    /,
+    *,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, tuple[Event[T], T] | tuple[Event[U], U] | tuple[Event[V], V]]: ...
+@overload
+def wait_any(
+    first: Need,
+    /,
+    *more: Need,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, tuple[Any, Any]]: ...
+def wait_any(
+    first: Need,
+    /,
+    *more: Need,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, tuple[Any, Any]]:
+    """As `wait`, but it gives the event too, as it was passed: `event, value = await wait_any(a, b)`."""
+    given = first, *more
+    which = {name_of(each): each for each in given}
+    return context("wait_any").wait([as_event(each) for each in given], timeout, fresh, key, which)
 
 
 def child(
@@ -101,7 +150,7 @@ def resource(kind: Callable[..., T]) -> T:
     return cast(T, context("resource").resource(kind))
 
 
-def add_branch(task: Target[Any], item: Any, *shared: Any) -> None:
+def add_branch(task: Branch[T, Any], item: T, *shared: Any) -> None:
     """Add `task(item, *shared)` to the nearest enclosing join, if the enclosing branch succeeds."""
     task, shared = for_branches(task, shared, "add_branch")
     context("add_branch").add_branch(task, (item, *shared))
@@ -122,7 +171,13 @@ def add_state(
     return Event(raised, task.hints.get("return", Any))
 
 
-def emit(event: Event[T] | str, value: T | None = None) -> None:
+@overload
+def emit(event: Event[T], value: T) -> None: ...
+@overload
+def emit(event: Event[None]) -> None: ...
+@overload
+def emit(event: str, value: object = None) -> None: ...
+def emit(event: Event[Any] | str, value: object = None) -> None:
     """Raise an event, if the caller succeeds."""
     context("emit").emit(as_event(event), value)
 

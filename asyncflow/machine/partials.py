@@ -6,15 +6,19 @@ A restart finds the task by its name and the positional arguments in the history
 import functools
 import inspect
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, TypeVar
 
 from asyncflow.errors import UsageError
 from asyncflow.machine.callables import POSITIONAL
 from asyncflow.machine.task import Task, refuse_wrapper
 
 R = TypeVar("R")
+Item = TypeVar("Item")
 
 Target = Task[..., R] | functools.partial[Coroutine[Any, Any, R]]
+if TYPE_CHECKING:
+    Branch = Task[Concatenate[Item, ...], R] | functools.partial[Coroutine[Any, Any, R]]
+    """A target whose first parameter takes an item."""
 
 
 def for_branches(target: Target[R], shared: tuple[Any, ...], function: str) -> tuple[Task[..., R], tuple[Any, ...]]:

@@ -18,7 +18,7 @@ from asyncflow.core.names import ADDED, root_of, show
 from asyncflow.core.names import BRANCH as BRANCH_MARK
 from asyncflow.core.state import BRANCH, JOIN, Node
 from asyncflow.errors import UsageError
-from asyncflow.machine.context import Call, ForkRequest, ForkResults, History
+from asyncflow.machine.context import Call, ForkRequest, ForkResults, History, Which
 from asyncflow.machine.event import Event
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.signature import Signature
@@ -42,7 +42,7 @@ class Operations(Protocol):
     def sleep(self, scope: Scope, until: When, key: str | None) -> Call: ...
     def now(self, scope: Scope) -> Call: ...
     def wait(
-        self, scope: Scope, events: list[Event[Any]], timeout: When | None, fresh: bool, key: str | None
+        self, scope: Scope, events: list[Event[Any]], timeout: When | None, fresh: bool, key: str | None, which: Which
     ) -> Call: ...
     def timeout(self, scope: Scope, limit: When, key: str | None) -> AbstractAsyncContextManager[None]: ...
     def child(
@@ -253,12 +253,12 @@ class Scope(abc.ABC):
         self._not_in_transaction("now")
         return self.operations.now(self)
 
-    def wait(self, events: list[Event[Any]], timeout: When | None, fresh: bool, key: str | None) -> Call:
+    def wait(self, events: list[Event[Any]], timeout: When | None, fresh: bool, key: str | None, which: Which) -> Call:
         self._not_in_transaction("wait")
         self._only_at_home("wait()")
         if self.pending is not None:
             self.pending.check_wait(events)
-        return self.operations.wait(self, events, timeout, fresh, key)
+        return self.operations.wait(self, events, timeout, fresh, key, which)
 
     def timeout(self, limit: When, key: str | None) -> AbstractAsyncContextManager[None]:
         self._not_in_transaction("timeout")

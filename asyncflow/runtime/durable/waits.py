@@ -10,7 +10,7 @@ from asyncflow.core.events import as_completed
 from asyncflow.core.names import show, storable
 from asyncflow.core.state import OPEN, WAIT, Node
 from asyncflow.errors import EncodingError, WaitTimeout
-from asyncflow.machine.context import Call
+from asyncflow.machine.context import Call, Which
 from asyncflow.machine.event import Event
 from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.replay import failures
@@ -73,7 +73,12 @@ async def _now(calls: Calls, timer: r.Waiting) -> datetime:
 
 
 def wait(
-    scope: Scope, events: list[Event[Any]], timeout: Duration | datetime | None, fresh: bool, key: str | None
+    scope: Scope,
+    events: list[Event[Any]],
+    timeout: Duration | datetime | None,
+    fresh: bool,
+    key: str | None,
+    which: Which,
 ) -> Call:
     calls = scope.open_calls()
     deadline = None if timeout is None else deadline_of(calls, timeout, "timeout")
@@ -83,7 +88,7 @@ def wait(
         types[event.name], names[event.name] = form.annotation, form.name
     path = calls.reserve(f"wait:{events[0].name}", key)
     waiting = r.Waiting(path, tuple(types), deadline, bool(fresh), True, None, tuple(names.values()))
-    return calls.promise(path, _wait(calls, waiting, types))
+    return calls.promise(path, _wait(calls, waiting, types, which))
 
 
 async def _complete(run: OwnedRun, wait: Node, types: dict[str, Any], _: object) -> None:
@@ -95,7 +100,7 @@ async def _complete(run: OwnedRun, wait: Node, types: dict[str, Any], _: object)
             await run.journal.durable()
 
 
-async def _wait(calls: Calls, waiting: r.Waiting, types: dict[str, Any]) -> Any:
+async def _wait(calls: Calls, waiting: r.Waiting, types: dict[str, Any], which: Which) -> Any:
     run = calls.run
     node = await open_wait(calls, waiting)
     path, passed_before = node.path, 0 < node.settled < calls.caller.node.last_call
@@ -110,7 +115,8 @@ async def _wait(calls: Calls, waiting: r.Waiting, types: dict[str, Any]) -> Any:
         name, occurrence = node.received
         occurrence = as_completed(run.state, name, occurrence)
         try:
-            return run.plan.read(name, occurrence, types[name])
+            value = run.plan.read(name, occurrence, types[name])
+            return value if which is None else (which[name], value)
         except EncodingError as error:
             if occurrence.typed and (passed_before or occurrence.seq not in run.state.rejectable):
                 raise run.block(reasons.unreadable(name, error)) from None

@@ -113,7 +113,7 @@ def _awaits_handover(task: asyncio.Task[Any]) -> bool:
 def _hosted_by(task: asyncio.Task[Any]) -> set[asyncio.Task[Any]]:
     """The tasks of the anyio task groups that it is inside, as their host."""
     state = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {}).get(task)
-    scope, scopes, found = getattr(state, "cancel_scope", None), [], set()
+    scope, scopes, found = getattr(state, "cancel_scope", None), [], set[asyncio.Task[Any]]()
     while scope is not None and getattr(scope, "_host_task", None) is task:
         scopes, scope = [scope], getattr(scope, "_parent_scope", None)
     for scope in scopes:
