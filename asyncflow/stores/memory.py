@@ -26,6 +26,7 @@ from asyncflow.stores.protocol import (
     Batch,
     Checkpoint,
     Create,
+    Entry,
     Mail,
     Operation,
     Poll,
@@ -35,6 +36,8 @@ from asyncflow.stores.protocol import (
     Transaction,
     Value,
     Work,
+    keys_of,
+    name_of,
 )
 from asyncflow.stores.turns import Bound, Queueing, Turns
 
@@ -59,6 +62,10 @@ class _Run(Value):
     """While it is on offer, the workers that may claim it."""
     since: float = 0.0
     """While its `due` is 0, when it fell due."""
+    messages: dict[int, Send] = {}
+    """Those of its inbox."""
+    entries: dict[tuple[str, str], None] = {}
+    """Those that are its own, or once were."""
 
     @property
     def holder(self) -> str | None:
@@ -72,6 +79,9 @@ class Memory:
     runs: dict[str, _Run] = attrs.Factory(dict)
     ticks: dict[str, dict[str, _Run]] = attrs.Factory(dict)
     """Those runs again, by machine, whose machine's name ends with `UNLISTED`."""
+    successors: dict[str, dict[str, None]] = attrs.Factory(dict)
+    """Their ids by name, oldest first."""
+    entries: dict[str, dict[str, Entry]] = attrs.Factory(dict)
     numbers: "itertools.count[int]" = attrs.Factory(lambda: itertools.count(1))
     leases: dict[str, float] = attrs.Factory(dict)
     due: dict[tuple[str | None, str], list[tuple[float, int, float, int, str]]] = attrs.Factory(dict)
@@ -194,20 +204,62 @@ class MemoryStore:
                 self._set_due(self._runs[id].row, 0.0, 0.0)
 
     def _create(self, op: Create, now: float) -> bool:
-        if new := op.id not in self._runs:
-            number, owner = next(self._memory.numbers), self._worker if op.owned else None
-            if op.owned:
-                self._stay_known()
-            row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
-            row.priority, self._runs[op.id] = op.priority, _Run(row, [op.batch])
-            if op.due is not None:
-                self._set_due(row, op.due, now)
-            if op.machine[-1:] == UNLISTED:
-                self._memory.ticks.setdefault(op.machine, {})[op.id] = self._runs[op.id]
-        if op.watcher in self._runs:
+        if op.after is None:
+            new = op.id not in self._runs and op.id not in self._memory.successors
+        else:
+            last = self._newest(name_of(op.id))
+            new = last is not None and last.id == op.after and last.status in FINAL
+        if new:
+            self._make(op, now)
+        if op.watcher in self._runs and op.id in self._runs:
             self._runs[op.id].watchers[op.watcher] = None
             self._runs[op.watcher].watching[op.id] = None
         return new
+
+    def _make(self, op: Create, now: float) -> None:
+        number, owner = next(self._memory.numbers), self._worker if op.owned else None
+        if op.owned:
+            self._stay_known()
+        row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
+        row.priority, self._runs[op.id] = op.priority, _Run(row, [op.batch])
+        if op.due is not None:
+            self._set_due(row, op.due, now)
+        if op.machine[-1:] == UNLISTED:
+            self._memory.ticks.setdefault(op.machine, {})[op.id] = self._runs[op.id]
+        if op.after is not None:
+            last = self._runs[op.after].row
+            last.superseded, last.epoch = True, last.epoch + 1
+            self._memory.successors.setdefault(name_of(op.id), {})[op.id] = None
+        for message in op.messages:
+            self._deliver(self._runs[op.id], message)
+
+    def _newest(self, name: str) -> Row | None:
+        run = self._runs.get(next(reversed(self._memory.successors.get(name, [name]))))
+        return run.row if run else None
+
+    def _put(self, entry: Entry) -> None:
+        if (run := self._runs.get(entry.run)) is not None:
+            space = self._memory.entries.setdefault(entry.space, {})
+            if not (entry.first_wins and entry.key in space):
+                space[entry.key] = Entry(entry.run, entry.space, entry.key, entry.value)
+                run.entries[entry.space, entry.key] = None
+
+    def _drop_entry(self, id: str, space: str, key: str) -> None:
+        entries = self._memory.entries
+        if key in entries.get(space, ()) and entries[space][key].run == id:
+            del entries[space][key]
+            if not entries[space]:
+                del entries[space]
+
+    def _hand_over(self, run: _Run, successor: Create | None, now: float) -> None:
+        if successor is None:
+            run.row.status = "running"
+        elif successor.messages or run.messages:
+            self._make(successor, now)
+            for id, message in run.messages.items():
+                del run.inbox[id]
+                self._deliver(self._runs[successor.id], message)
+            run.messages.clear()
 
     def _append(self, op: Append, now: float) -> bool:
         run = self._runs.get(op.id)
@@ -222,6 +274,10 @@ class MemoryStore:
             run.checkpoint, row.checkpoint = op.checkpoint, op.checkpoint.seq
         if op.read or op.freed or op.unwatched:
             self._forget(run, op)
+        for entry in op.entries:
+            self._put(entry)
+        if (run.messages or op.successor) and op.status == "completed":
+            self._hand_over(run, op.successor, now)
         if op.forgive:
             run.refusers = None
         if run.takers is not None:
@@ -246,8 +302,10 @@ class MemoryStore:
     def _forget(self, run: _Run, op: Append) -> None:
         for id in op.read:
             run.inbox.pop(id, None)
+            run.messages.pop(id, None)
         for key in op.freed:
             run.keys.pop(key, None)
+            self._drop_entry(op.id, keys_of(op.id), key)
         for child in op.unwatched:
             if child in run.watching:
                 del run.watching[child], self._runs[child].watchers[op.id]
@@ -256,15 +314,23 @@ class MemoryStore:
         run = self._runs.get(op.id)
         if run is not None and op.key in run.keys:
             return True
+        if op.is_message and op.key in self._memory.entries.get(keys_of(op.id), ()):
+            return True
         if run is None or run.row.status in FINAL:
             return False
+        self._deliver(run, op)
+        return True
+
+    def _deliver(self, run: _Run, op: Send) -> None:
         run.keys[op.key] = None
         if op.unblock and run.refusers is not None:
             self._reopen(run, ())
         if not op.delayed:
             self._bring_back(run, op.at)
         self._post(run, op.at if op.delayed else 0.0, op.at, op.body, None)
-        return True
+        if op.is_message:
+            run.messages[next(reversed(run.inbox))] = op
+            self._put(Entry(run.row.id, keys_of(op.id), op.key, b""))
 
     def _bring_back(self, run: _Run, at: float) -> None:
         for id in reversed(run.inbox):
@@ -442,6 +508,13 @@ class MemoryStore:
     async def get(self, ids: Collection[str]) -> list[Row]:
         return [copy(self._runs[id].row) for id in ids if id in self._runs]
 
+    async def newest(self, name: str) -> Row | None:
+        return copy(self._newest(name))
+
+    async def entries(self, space: str, keys: Collection[str] | None) -> list[Entry]:
+        found = self._memory.entries.get(space, {})
+        return [found[key] for key in (found if keys is None else keys) if key in found]
+
     async def watched_by(self, id: str) -> list[Row]:
         rows = await self.get(self._runs[id].watching if id in self._runs else ())
         return [row for row in rows if row.status not in ENDED]
@@ -488,6 +561,12 @@ class MemoryStore:
         for id in doomed:
             run = self._runs.pop(id)
             self._memory.ticks.get(run.row.machine, {}).pop(id, None)
+            if id in (successors := self._memory.successors.get(name_of(id), {})):
+                del successors[id]
+                if not successors:
+                    del self._memory.successors[name_of(id)]
+            for space, key in run.entries:
+                self._drop_entry(id, space, key)
             for watcher in run.watchers.keys() & self._runs.keys():
                 self._runs[watcher].watching.pop(id, None)
             for watched in run.watching.keys() & self._runs.keys():

@@ -11,6 +11,8 @@
   to the enrolled workers that have not refused it. Its status is "blocked" only while there are none.
 - Mail is in the order of its `at`. Undelayed mail brings earlier undelayed mail back to its own `at`, if that
   is earlier. So such mail keeps the order in which it was stored, and none is made later than its sender said.
+- A run's id never changes. Runs that succeed each other share a *name*, which is the id of the first, and at most one
+  of them is unfinished. A *message* is mail that passes to the successor. No run completes with one unread.
 - Once a later release has migrated the database, every operation is refused and reads raise `Outdated`.
 """
 
@@ -37,6 +39,17 @@ SHORT_BATCH = 4096
 """...and only if each of its batches has fewer bytes than this."""
 UNLISTED = "\x1f"
 """A run whose machine's name holds this is the runtime's own, and is listed only by that name."""
+SUCCESSOR = "\x1e"
+"""A successor's id is its name, this, and a number."""
+
+
+def name_of(id: str) -> str:
+    return id.partition(SUCCESSOR)[0]
+
+
+def keys_of(id: str) -> str:
+    """The space in which each key of a message to that name has an entry, belonging to the run that took it."""
+    return f"keys{SUCCESSOR}{name_of(id)}"
 
 
 class Outdated(StoreError):
@@ -64,6 +77,19 @@ class Row(Value):
     crashes: int = 0
     """How many owners in a row died while it was running. An append with batches, or `seize`, clears it."""
     priority: int = 0
+    superseded: bool = False
+    """It has been given a successor."""
+
+
+class Entry(Value):
+    """A value that is found by its space and key, and that goes when its run does."""
+
+    run: str
+    space: str
+    key: str
+    value: bytes
+    first_wins: bool = False
+    """Putting it leaves one that is already there."""
 
 
 class Batch(Value):
@@ -92,6 +118,9 @@ class Create(Value):
     watcher: str | None = None
     """A run that is sent mail, with no body and this run's id as its sender, whenever this one ends."""
     priority: int = 0
+    after: str | None = None
+    """The newest run of its name, which must be final and whose epoch rises. If None, the name must have no run."""
+    messages: Sequence["Send"] = ()
 
     def is_plain_start(self) -> bool:
         """Whether it only begins a run on this worker. It compares the whole, as `Append.is_step` does."""
@@ -119,6 +148,12 @@ class Append(Value):
     unwatched: Sequence[str] = ()
     """Runs to watch no longer, so that they may be purged before this one ends."""
     turns: Turns | None = None
+    entries: Sequence[Entry] = ()
+    successor: Create | None = None
+    """For a run that completes. It is made if it has messages, or the run has unread ones, which then follow those.
+
+    Without one, a run that has unread messages is released as "running" instead of completing.
+    """
 
     def is_step(self, completes: bool = False) -> bool:
         """Whether it only adds batches to a run that goes on, or that `completes`. Stores have short cuts for these.
@@ -152,6 +187,8 @@ class Send(Value):
     """Otherwise it is due at once, whatever the reader's clock says."""
     unblock: bool = False
     """Let the workers that have refused the run try it once more."""
+    is_message: bool = False
+    """Its key then holds for every run of the name. It cannot be delayed."""
 
 
 Operation = Create | Append | Send
@@ -196,6 +233,7 @@ class Transaction(Protocol):
 
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]: ...
     async def get(self, ids: Collection[str]) -> list[Row]: ...
+    async def newest(self, name: str) -> Row | None: ...
     async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]: ...
 
 
@@ -239,6 +277,12 @@ class Store(Protocol):
         """Whether another worker is enrolled for the run's machine, and has not refused the run."""
 
     async def get(self, ids: Collection[str]) -> list[Row]: ...
+
+    async def newest(self, name: str) -> Row | None:
+        """The last to be made of those runs of the name that are kept."""
+
+    async def entries(self, space: str, keys: Collection[str] | None) -> list[Entry]:
+        """Those under the keys. With None, all of the space, and then a long key may come back shortened."""
 
     async def watched_by(self, id: str) -> list[Row]:
         """The runs that `id` watches and that have not ended."""

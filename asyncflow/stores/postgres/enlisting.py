@@ -88,5 +88,8 @@ class Enlisted:
     async def get(self, ids: Collection[str]) -> list[Row]:
         return wire.rows_of(await self._call("get_runs", list(ids)))
 
+    async def newest(self, name: str) -> Row | None:
+        return next(iter(wire.rows_of(await self._call("newest", name))), None)
+
     async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
         return [Batch(*row) for row in await self._call("read_history", id, seq, limit, reverse, READ_BYTES)]

@@ -30,6 +30,7 @@ from asyncflow.stores.protocol import (
     Batch,
     Checkpoint,
     Create,
+    Entry,
     Mail,
     Operation,
     Outdated,
@@ -49,6 +50,8 @@ _LEAVING_SECONDS = 0.5
 
 def _concerns_others(op: Operation) -> bool:
     if isinstance(op, Append):
+        if op.entries or op.successor:
+            return True
         return op.turns is not None or (not op.local if op.status in ENDED else op.release)
     return not (isinstance(op, Create) and op.owned)
 
@@ -231,6 +234,12 @@ class PostgresStore:
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return wire.rows_of(await self._ask("get_runs", list(ids)))
+
+    async def newest(self, name: str) -> Row | None:
+        return next(iter(wire.rows_of(await self._ask("newest", name))), None)
+
+    async def entries(self, space: str, keys: Collection[str] | None) -> list[Entry]:
+        return [Entry(*row) for row in await self._ask("read_entries", space, None if keys is None else list(keys))]
 
     async def watched_by(self, id: str) -> list[Row]:
         return wire.rows_of(await self._ask("watched_by", id))

@@ -79,23 +79,34 @@ class _Packer:
         self._next += len(body)
         return fields
 
+    def _new_run(self, n: int, op: Create) -> dict[str, Any]:
+        return self._with_body(
+            op.batch.body,
+            n=n,
+            id=op.id,
+            machine=op.machine,
+            status=op.status,
+            owned=op.owned,
+            epoch=op.epoch,
+            due=op.due,
+            priority=op.priority,
+            count=op.batch.count,
+            time=op.batch.time,
+        )
+
+    def _opening(self, n: int, op: Create) -> dict[str, Any]:
+        messages = [self._with_body(each.body, key=each.key, at=each.at) for each in op.messages]
+        return self._new_run(n, op) | {"after": op.after, "messages": messages}
+
     def create(self, n: int, op: Create) -> None:
         if op.id not in self._created:
             self._created.add(op.id)
-            create = self._with_body(
-                op.batch.body,
-                n=n,
-                id=op.id,
-                machine=op.machine,
-                status=op.status,
-                owned=op.owned,
-                epoch=op.epoch,
-                due=op.due,
-                priority=op.priority,
-                count=op.batch.count,
-                time=op.batch.time,
-            )
-            self.work["creates"].append(create)
+            if op.after is None and not op.messages:
+                self.work["creates"].append(self._new_run(n, op))
+            else:
+                self.work["openings"].append(self._opening(n, op))
+            if op.after is not None:
+                self.work["locks"].append(op.after)
         if op.watcher is not None:
             self.work["locks"].append(op.id)
             self.work["watches"].append({"id": op.id, "watcher": op.watcher})
@@ -122,7 +133,16 @@ class _Packer:
                 "batches": [self._with_body(b.body, seq=b.seq, count=b.count, time=b.time) for b in op.batches],
             }
         )
-        if op.read or op.checkpoint or op.freed or op.unwatched or op.forgive or op.refuses:
+        if (
+            op.read
+            or op.checkpoint
+            or op.freed
+            or op.unwatched
+            or op.forgive
+            or op.refuses
+            or op.entries
+            or op.successor
+        ):
             extra: dict[str, object] = {"id": op.id, "epoch": op.epoch, "seq": op.seq, "read": list(op.read)}
             if op.checkpoint:
                 extra["checkpoint"] = op.checkpoint.seq
@@ -133,6 +153,15 @@ class _Packer:
                 extra["unwatched"] = list(op.unwatched)
             if op.forgive or op.refuses:
                 extra |= {"forgive": op.forgive, "refuses": op.refuses, "reason": op.reason}
+            if op.entries:
+                extra["entries"] = [
+                    self._with_body(
+                        each.value, run=each.run, space=each.space, key=each.key, first_wins=each.first_wins
+                    )
+                    for each in op.entries
+                ]
+            if op.successor:
+                extra["successor"] = self._opening(n, op.successor)
             work["extras"][round].append(extra)
         if op.turns is not None:
             self._turns(n, op.id, op.turns)
@@ -146,6 +175,8 @@ class _Packer:
 
     def send(self, n: int, op: Send) -> None:
         due = op.at if op.delayed else 0.0
-        self.work["sends"].append(
+        if op.is_message:
+            self.work["locks"].append(op.id)
+        self.work["messages" if op.is_message else "sends"].append(
             self._with_body(op.body, n=n, id=op.id, key=op.key, due=due, at=op.at, unblock=op.unblock)
         )

@@ -3,7 +3,7 @@
 import json
 from sqlite3 import Connection
 
-from asyncflow.stores.protocol import READ_BYTES, UNLISTED, Batch, Checkpoint, Mail, Row, Status
+from asyncflow.stores.protocol import READ_BYTES, UNLISTED, Batch, Checkpoint, Entry, Mail, Row, Status
 from asyncflow.stores.sqlite.schema import ROW
 
 _NAMED = ", ".join(f"all_runs.{column}" for column in Row.__struct_fields__)
@@ -14,6 +14,24 @@ def get(db: Connection, ids: list[str]) -> list[Row]:
         f"select {_NAMED} from json_each(?) cross join all_runs on all_runs.id = value", [json.dumps(ids)]
     )
     return [Row(*row) for row in rows]
+
+
+def newest(db: Connection, name: str) -> Row | None:
+    found = db.execute(
+        f"""select {ROW} from all_runs where number = ifnull(
+            (select max(run) from successors where name = ?1), (select number from all_runs where id = ?1))""",
+        [name],
+    ).fetchall()
+    return Row(*found[0]) if found else None
+
+
+def entries(db: Connection, space: str, keys: list[str] | None) -> list[Entry]:
+    kept = """select id, space, key, value from entries cross join all_runs on number = run
+        where id is not null and space = ?"""
+    if keys is None:
+        return [Entry(*row) for row in db.execute(kept, [space])]
+    rows = db.execute(f"{kept} and key in (select value from json_each(?))", [space, json.dumps(keys)])
+    return [Entry(*row) for row in rows]
 
 
 def watched_by(db: Connection, id: str) -> list[Row]:

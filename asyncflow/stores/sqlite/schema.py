@@ -60,6 +60,7 @@ MIGRATIONS = [
     alter table all_runs add column offered integer not null default 0;
     alter table all_runs add column priority integer not null default 0;
     alter table all_runs add column since real not null default 0;  -- while `due` is 0, when it fell due
+    alter table all_runs add column superseded integer not null default 0;
     update all_runs set refusers = '[]', refusal = reason, offered = 1 where status = 'blocked';
     drop index runs_blocked;
     drop index runs_claimable;
@@ -75,6 +76,13 @@ MIGRATIONS = [
     create index runs_ticks on all_runs(machine) where substr(machine, -1) = char(31);
     create index runs_failed_unlisted on all_runs(updated) where status = 'failed' and instr(machine, char(31));
 
+    create table successors(name text, run integer, primary key(name, run)) without rowid;
+    create index successors_reverse on successors(run);
+    create table entries(space text not null, key text not null, run integer not null, value blob not null);
+    create unique index entries_named on entries(space, key);
+    create index entries_of_run on entries(run);
+
+    alter table inbox add column key text;  -- only for a message
     drop index inbox_due;
     create index inbox_due on inbox(run, due, at);
     {tickets.TABLES}
@@ -138,7 +146,7 @@ def _existing_format(db: sqlite3.Connection, path: Path) -> int:
 def prepare_to_read(db: sqlite3.Connection, path: Path) -> None:
     """Let this connection read the file in whichever format it has."""
     if _existing_format(db, path) < 2:
-        db.execute("create temp view all_runs as select *, 0 priority from runs")
+        db.execute("create temp view all_runs as select *, 0 priority, 0 superseded from runs")
 
 
 def prepare(db: sqlite3.Connection, path: Path, create: bool, count_workers: Callable[[], int]) -> None:

@@ -8,7 +8,19 @@ from sqlite3 import Connection
 from typing import TypeVar, TypeVarTuple
 
 from asyncflow.errors import StoreError, UsageError
-from asyncflow.stores.protocol import Batch, Checkpoint, Mail, Operation, Outdated, Poll, Row, Status, Transaction, Work
+from asyncflow.stores.protocol import (
+    Batch,
+    Checkpoint,
+    Entry,
+    Mail,
+    Operation,
+    Outdated,
+    Poll,
+    Row,
+    Status,
+    Transaction,
+    Work,
+)
 from asyncflow.stores.sqlite import claims, offers, queues, reads, schema, writes
 from asyncflow.stores.sqlite.presence import Presence
 from asyncflow.stores.sqlite.thread import ConnectionThread
@@ -142,6 +154,12 @@ class SqliteStore:
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return await self._ask(reads.get, list(ids))
+
+    async def newest(self, name: str) -> Row | None:
+        return await self._ask(reads.newest, name)
+
+    async def entries(self, space: str, keys: Collection[str] | None) -> list[Entry]:
+        return await self._ask(reads.entries, space, None if keys is None else list(keys))
 
     async def watched_by(self, id: str) -> list[Row]:
         return await self._ask(reads.watched_by, id)

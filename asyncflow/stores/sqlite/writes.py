@@ -12,8 +12,10 @@ from itertools import chain
 from sqlite3 import Connection
 from typing import Any
 
-from asyncflow.stores.protocol import ENDED, FINAL, Append, Checkpoint, Create, Operation, Send
-from asyncflow.stores.sqlite import offers, queues
+import msgspec
+
+from asyncflow.stores.protocol import ENDED, FINAL, Append, Checkpoint, Create, Entry, Operation, Send, keys_of, name_of
+from asyncflow.stores.sqlite import offers, queues, reads
 from asyncflow.stores.sqlite.schema import Check, begin
 
 _ROWS = 64
@@ -21,13 +23,16 @@ _NUMBER = "(select number from all_runs where id = ?)"
 
 _CREATE = (
     """insert into all_runs(id, machine, status, owner, epoch, seq, due, created, updated, priority, since)
-    values {} on conflict do nothing""",
+    select * from (values {}) where not exists(select 1 from successors where name = column1) on conflict do nothing""",
     "(?,?,?,?,?,?,?,?,?,?,?)",
 )
 _HISTORY = "insert into history values {}", f"({_NUMBER},?,?,?,?)"
 _FENCED = "from (values {}) v where id = column1 and epoch = column2 and seq = column3"
 _PROGRESS = "update all_runs set seq = column4, updated = column5, crashes = crashes * (seq = column4)"
-_STATUS = """, status = column6, reason = column7,
+_STATUS = """, reason = column7, status = case
+        when column6 = 'completed' and due is not null
+            and exists(select 1 from inbox where run = number and key is not null)
+        then 'running' else column6 end,
     due = (select min(coalesce(min(due), column8), coalesce(column8, min(due))) from inbox where run = number)"""
 # The commonest append leaves the status and `due` as they are, and so touches no index.
 _ADVANCE = f"{_PROGRESS} {_FENCED} and status = 'running' and due is null", "(?,?,?,?,?)"
@@ -45,7 +50,11 @@ _WATCHERS = """select watcher.number, run.id from json_each(?) ended
     where watcher.status not in ('completed', 'cancelled', 'purged')"""
 _ADDRESSEE = """select number, status, exists(select 1 from mail_keys where run = number and key = ?2),
     exists(select 1 from inbox where run = number and inbox.due = 0 and at > ?3) from all_runs where id = ?1"""
-_POST = "insert into inbox(run, due, at, sender, body) values {}", "(?,?,?,?,?)"
+_POST = "insert into inbox(run, due, at, sender, body, key) values {}", "(?,?,?,?,?,?)"
+_PUT = """insert into entries select ?2, ?3, number, ?4 from all_runs where id = ?1
+    on conflict(space, key) do update set run = excluded.run, value = excluded.value
+    where not ?5 or (select id from all_runs where number = entries.run) is null"""
+_TAKE_MESSAGES = f"delete from inbox where run = {_NUMBER} and key is not null returning id, key, body, at"
 _STIR = (
     """update all_runs set due = column2, since = min(ifnull(due, column3), column3)
     from (values {}) v where number = column1 and ifnull(due > column2, 1)""",
@@ -94,7 +103,7 @@ def commit(db: Connection, operations: Sequence[Operation], worker: str | None, 
     if watches:
         _many(db, _WATCH, watches)
     if ended and (told := db.execute(_WATCHERS, [json.dumps(ended)]).fetchall()):
-        _many(db, _POST, [(watcher, 0.0, now, run, b"") for watcher, run in told])
+        _many(db, _POST, [(watcher, 0.0, now, run, b"", None) for watcher, run in told])
         _many(db, _STIR, [(watcher, 0.0, now) for watcher, _ in told])
     if turns:
         queues.serve(db, turns, now)
@@ -106,7 +115,8 @@ def commit(db: Connection, operations: Sequence[Operation], worker: str | None, 
 
 def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: float) -> bool:
     """The creates and appends. False, with part of the work done, if any is refused."""
-    creates, history, uncommon = [], [], []
+    history, uncommon = [], []
+    creates: list[Create] = []
     read: list[int] = []
     refusers: dict[str, str | None] = {}
     advances: list[tuple[Any, ...]] = []
@@ -116,11 +126,9 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
         if isinstance(op, Send):
             continue
         if isinstance(op, Create):
-            batch, owner = op.batch, worker if op.owned else None
-            creates.append(
-                (op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now, op.priority, now)
-            )
-            history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
+            if op.after is not None and not _is_succeedable(db, op.after):
+                return False
+            creates.append(op)
             continue
         row = op.id, op.epoch, op.seq, op.next_seq, now
         if op.is_step():
@@ -135,19 +143,25 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
             history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
     if read:
         db.execute("delete from inbox where id in (select value from json_each(?))", [json.dumps(read)])
+    successors = [each for op in uncommon if op.successor and (each := _with_unread_messages(db, op.id, op.successor))]
     if (
-        (creates and _many(db, _CREATE, creates) != len(creates))
+        (creates and not _create(db, creates, worker, now))
         or (advances and _advance(db, advances) != len(advances))
         or (updates and _many(db, _UPDATE, updates) != len(updates))
         or (releases and _many(db, _RELEASE, releases) != len(releases))
+        or (successors and not _create(db, successors, worker, now))
     ):
         return False
-    _many(db, _HISTORY, history)
+    if history:
+        _many(db, _HISTORY, history)
     for op in uncommon:
         if op.checkpoint:
             _save(db, op.id, op.checkpoint)
         if op.freed:
             db.executemany(f"delete from mail_keys where run = {_NUMBER} and key = ?", [(op.id, k) for k in op.freed])
+            db.executemany("delete from entries where space = ? and key = ?", [(keys_of(op.id), k) for k in op.freed])
+        if op.entries:
+            _put(db, op.entries)
         if op.unwatched:
             unwatched = [(id, op.id) for id in op.unwatched]
             db.executemany(f"delete from watchers where run = {_NUMBER} and watcher = {_NUMBER}", unwatched)
@@ -156,6 +170,40 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
         if op.refuses:
             offers.refuse(db, op.id, refusers.get(op.id))
     return True
+
+
+def _create(db: Connection, ops: list[Create], worker: str | None, now: float) -> bool:
+    rows, history = [], []
+    for op in ops:
+        batch, owner = op.batch, worker if op.owned else None
+        rows.append((op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now, op.priority, now))
+        history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
+    if _many(db, _CREATE, rows) != len(rows):
+        return False
+    _many(db, _HISTORY, history)
+    for op in ops:
+        if op.after is not None:
+            db.execute("update all_runs set superseded = 1, epoch = epoch + 1 where id = ?", [op.after])
+            db.execute(f"insert into successors values(?, {_NUMBER})", [name_of(op.id), op.id])
+        for message in op.messages:
+            _send(db, message, is_known_to_be_new=True)
+    return True
+
+
+def _is_succeedable(db: Connection, id: str) -> bool:
+    last = reads.newest(db, name_of(id))
+    return last is not None and last.id == id and last.status in FINAL
+
+
+def _with_unread_messages(db: Connection, id: str, successor: Create) -> Create | None:
+    """It takes them out of the run's inbox. None if the successor would have no messages."""
+    unread = sorted(db.execute(_TAKE_MESSAGES, [id]).fetchall())
+    messages = [*successor.messages, *[Send(successor.id, *row[1:], is_message=True) for row in unread]]
+    return msgspec.structs.replace(successor, messages=messages) if messages else None
+
+
+def _put(db: Connection, entries: Sequence[Entry]) -> None:
+    db.executemany(_PUT, map(msgspec.structs.astuple, entries))
 
 
 def _save(db: Connection, run: str, checkpoint: Checkpoint) -> None:
@@ -173,7 +221,9 @@ def _advance(db: Connection, rows: list[tuple[Any, ...]]) -> int:
     return done
 
 
-def _send(db: Connection, op: Send) -> bool:
+def _send(db: Connection, op: Send, is_known_to_be_new: bool = False) -> bool:
+    if op.is_message and not is_known_to_be_new and reads.entries(db, keys_of(op.id), [op.key]):
+        return True
     found = db.execute(_ADDRESSEE, [op.id, op.key, op.at]).fetchone()
     if found is None:
         return False
@@ -184,7 +234,9 @@ def _send(db: Connection, op: Send) -> bool:
     db.execute("insert into mail_keys values(?,?)", [number, op.key])
     if overtakes and not op.delayed:
         db.execute("update inbox set at = ?2 where run = ?1 and due = 0 and at > ?2", [number, op.at])
-    _many(db, _POST, [(number, due, op.at, None, op.body)])
+    _many(db, _POST, [(number, due, op.at, None, op.body, op.key if op.is_message else None)])
+    if op.is_message:
+        _put(db, [Entry(op.id, keys_of(op.id), op.key, b"")])
     _many(db, _STIR, [(number, due, op.at)])
     if op.unblock:
         offers.reopen(db, op.id, forgive=False)
@@ -206,11 +258,13 @@ def purge(db: Connection, before: float, limit: int, check: Check) -> bool:
     if not db.execute(doomed).fetchone():
         taken = f"{old} limit ?2"
         db.execute(f"update all_runs set id = null, status = 'purged' where number in ({taken})", [before, limit])
+        db.execute(f"delete from successors where run in ({doomed})")
     for table, key, column in (
         ("history", "rowid", "run"),
         ("checkpoints", "rowid", "run"),
         ("inbox", "id", "run"),
         ("mail_keys", "run, key", "run"),
+        ("entries", "rowid", "run"),
         ("watchers", "run, watcher", "run"),
         ("watchers", "run, watcher", "watcher"),
     ):

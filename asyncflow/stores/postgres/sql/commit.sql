@@ -54,6 +54,7 @@ begin
             id text, machine text, status text, owned boolean, epoch bigint, count integer, due float8, priority integer
         )
         where not exists(select from run_named(op.id))
+            and not exists(select from successors where of_name = brief(op.id) offset 0)
         on conflict do nothing
         returning number, id
     ), op as (
@@ -134,7 +135,7 @@ begin
         select id, run, due,
             case when due = 0 and key is not null
                 then min(at) over (partition by run, due, key is null order by id desc) else at end,
-            sender, body
+            sender, body, case when is_message then key end
         from fresh
     ), brought_back as (
         update inbox set at = earliest
@@ -169,7 +170,8 @@ begin
             select op.*, number
             from jsonb_to_recordset(extras) op(
                     id text, epoch bigint, seq bigint, read bigint[], checkpoint bigint, pieces jsonb,
-                    freed text[], unwatched text[], forgive boolean, refuses boolean, reason text
+                    freed text[], unwatched text[], forgive boolean, refuses boolean, reason text,
+                    entries jsonb, successor jsonb
                 ),
                 run_named(op.id) run
             where (run.epoch, run.seq) = (op.epoch, op.seq)
@@ -186,6 +188,14 @@ begin
             if extra.freed is not null then
                 delete from mail_keys
                 where run = extra.number and key = any(array(select brief(name) from unnest(extra.freed) name));
+                delete from entries where space = brief(keys_of(extra.id))
+                    and key = any(array(select brief(name) from unnest(extra.freed) name));
+            end if;
+            if extra.entries is not null then
+                perform put_entries(extra.entries, blob);
+            end if;
+            if extra.successor is not null then
+                perform hand_over(extra.number, extra.successor, blob, now);
             end if;
             if extra.unwatched is not null then
                 delete from watchers where watcher = extra.number
@@ -205,7 +215,8 @@ begin
         end loop;
     end if;
     with op as (
-        select op.*, number, place
+        select op.*, number, place, case when op.status = 'completed'
+            then exists(select from inbox where run = number and key is not null offset 0) else false end held_back
         from jsonb_to_recordset(ops) op(
                 n integer, id text, epoch bigint, seq bigint, next bigint,
                 status text, reason text, release boolean, due float8, batches jsonb
@@ -217,12 +228,13 @@ begin
         from op, jsonb_to_recordset(batches) batch(seq bigint, count integer, time float8, start integer, size integer)
     ), advanced as (
         update runs set
-            seq = next, status = op.status, reason = op.reason, updated = now,
+            seq = next, status = case when held_back then 'running' else op.status end, reason = op.reason,
+            updated = now,
             owner = case when not release then owner end,
             epoch = runs.epoch + release::integer,
             since = case when release then 0 else since end,
             crashes = case when next = op.seq then crashes else 0 end,
-            finished = case when op.status in ('completed', 'cancelled') then now end,
+            finished = case when op.status in ('completed', 'cancelled') and not held_back then now end,
             due = least(op.due, (select due from inbox where run = op.number order by due limit 1))
         from op where runs.ctid = place
     )
@@ -273,6 +285,9 @@ begin
         where number = any(array(select number from jsonb_array_elements_text(work -> 'locks'), run_named(value)))
         order by number for no key update;
     end if;
+    if work ? 'openings' then
+        accepted := accepted || open_runs(work -> 'openings', blob, worker, now);
+    end if;
     if work ? 'watches' then
         insert into watchers select run.number, watcher.number
         from jsonb_to_recordset(work -> 'watches') op(id text, watcher text),
@@ -295,13 +310,18 @@ begin
         accepted := accepted || step.accepted;
         posted := posted || step.posted;
     end if;
+    if work ? 'messages' then
+        step := post_messages(work -> 'messages', blob);
+        accepted := accepted || step.accepted;
+        posted := posted || step.posted;
+    end if;
     if posted is not null then
         perform deliver(posted);
     end if;
     return to_json(accepted);
 end $$;
 
--- Creates and sends inside an application's transaction. It locks no run, and leaves delivery to the workers.
+-- Creates and sends inside an application's transaction. It locks no unfinished run, and leaves delivery to the workers.
 create or replace function enlist(
     speaks integer, now float8, document text, blob bytea, out accepted text, out transaction text
 ) language plpgsql as $$
@@ -311,6 +331,9 @@ declare
 begin
     perform check_format(speaks), durably();
     made := create_runs(work -> 'creates', blob, null, now);
+    if work ? 'openings' then
+        made := made || open_runs(work -> 'openings', blob, null, now);
+    end if;
     accepted := to_json('{}' || made || (post(work -> 'sends', blob)).accepted);
     transaction := pg_current_xact_id();
 end $$;

@@ -44,6 +44,7 @@ alter table workers
 
 alter table runs
     add column priority integer not null default 0,
+    add column superseded boolean not null default false,
     add column since float8 not null default 0,  -- while `due` is 0, when it fell due
     add column refusers text[],  -- null if the run has not been refused
     add column refusal text,
@@ -63,10 +64,13 @@ create index offers_reverse on offers(run);
 
 -- Values that belong to a run, and go with it.
 create table entries(
-    space text collate "C", key text collate "C", run bigint not null, value bytea not null, expires float8,
-    primary key (space, key)
+    space text collate "C", key text collate "C", run bigint not null, value bytea not null, primary key (space, key)
 );
 create index entries_of_run on entries(run);
+
+create table successors(of_name text collate "C", run bigint unique, primary key (of_name, run));
+alter table arrivals add column is_message boolean not null default false;
+alter table inbox add column key text collate "C";  -- only for a message
 
 -- The queues for limits. The one row of `turns` numbers both turns and grants, and is the lock for all these tables.
 create table turns(last bigint not null) with (fillfactor = 10);
@@ -110,7 +114,8 @@ begin
         from pg_class, aclexplode(relacl) where oid = 'runs'::regclass
     loop
         execute format(
-            'grant %s on offers, entries, turns, bounds, gates, lanes, tickets to %s', granted.privilege_type, granted.role
+            'grant %s on offers, entries, successors, turns, bounds, gates, lanes, tickets to %s',
+            granted.privilege_type, granted.role
         );
     end loop;
 end $$;

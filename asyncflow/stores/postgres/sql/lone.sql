@@ -13,7 +13,8 @@ begin
         return false;
     end if;
     insert into runs(id, machine, status, owner, epoch, seq, created, updated)
-    values (name, of_machine, 'running', worker, held, records, now, now)
+    select name, of_machine, 'running', worker, held, records, now, now
+    where not exists(select from successors where of_name = brief(name))
     on conflict do nothing returning number into made;
     if found then
         insert into history values (made, 1, sealed, records, batch);

@@ -41,6 +41,7 @@ begin
             where number = any(doomed) and not is_needed(number, status = 'failed') returning number
         )
         select array_agg(number) into doomed from taken;
+        delete from successors where run = any(doomed);
     end if;
     for part in values
         ('history', 'run'), ('checkpoints', 'run'), ('inbox', 'run'), ('mail_keys', 'run'),
