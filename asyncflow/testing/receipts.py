@@ -41,6 +41,9 @@ class _Open:
     async def get(self, ids: Collection[str]) -> list[Row]:
         return [*await self._store.get(ids), *await (await self._begun()).get(ids)]
 
+    async def newest(self, name: str) -> Row | None:
+        return await (await self._begun()).newest(name) or await self._store.newest(name)
+
     async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
         store = self._store if await self._store.get([id]) else await self._begun()
         return await store.read(id, seq, limit, reverse)

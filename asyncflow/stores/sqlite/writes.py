@@ -198,7 +198,7 @@ def _is_succeedable(db: Connection, id: str) -> bool:
 def _with_unread_messages(db: Connection, id: str, successor: Create) -> Create | None:
     """It takes them out of the run's inbox. None if the successor would have no messages."""
     unread = sorted(db.execute(_TAKE_MESSAGES, [id]).fetchall())
-    messages = [*successor.messages, *[Send(successor.id, *row[1:], is_message=True) for row in unread]]
+    messages = [*successor.messages, *[Send(successor.id, k, body, at, is_message=True) for _, k, body, at in unread]]
     return msgspec.structs.replace(successor, messages=messages) if messages else None
 
 
