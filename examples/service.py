@@ -83,10 +83,18 @@ async def start(
     return {"id": (await runtime.start(export, request, id=idempotency_key)).id}
 
 
+@app.get("/exports/{id}")
+async def status(id: str) -> dict[str, Any]:
+    status = (await (await runtime.get(id)).describe()).status
+    return {"status": status, "ended": status in ("completed", "failed", "cancelled")}
+
+
 @app.post("/exports/{id}/approval", status_code=202)
 async def approve(id: str, decision: Decision) -> None:
-    # The key makes a second click harmless.
-    await (await runtime.get(id)).signal(APPROVAL, decision.approved, key="decision")
+    """The key makes a second click harmless. A rewind asks for a new decision, so it changes the key."""
+    run = await runtime.get(id, export)
+    rewinds = sum([event.kind == "rewound" async for event in run.history()])
+    await run.signal(APPROVAL, decision.approved, key=f"decision-{rewinds}")
 
 
 @app.get("/exports/{id}/progress")
@@ -111,28 +119,58 @@ PAGE = """<!doctype html>
 <title>Exports</title>
 <button id="start">Export 40 pages</button> <progress id="bar" value="0"></progress>
 <button id="approve" disabled>Approve</button> <output id="outcome"></output>
+<p id="trouble" role="alert"></p>
 <script type="module">
-  const [start, bar, approve, outcome] = document.querySelectorAll("[id]");
-  const post = (path, body) =>
-    fetch(path, {method: "POST", headers: {"content-type": "application/json"}, body: JSON.stringify(body)});
+  const [start, bar, approve, outcome, trouble] = document.querySelectorAll("[id]");
+  let source;
+
+  async function post(path, body) {
+    const request = {method: "POST", headers: {"content-type": "application/json"}, body: JSON.stringify(body)};
+    const response = await fetch(path, request).catch(() => null);
+    const refusal = response ? `The server refused: ${await response.clone().text()}` : "The server does not answer.";
+    trouble.textContent = response?.ok ? "" : refusal;
+    return response?.ok && response.json();
+  }
+
+  // The export's id is in the address, so a reload finds it again.
+  function follow() {
+    const id = encodeURIComponent(location.hash.slice(1));
+    let ending = "";
+    const draw = () => {
+      outcome.textContent = ending;
+      start.disabled = Boolean(id) && !ending;
+      approve.disabled = bar.value < 1 || Boolean(ending);
+    };
+    source?.close();
+    bar.value = 0;
+    draw();
+    if (!id) return;
+    // The browser connects again whenever the stream ends, so the page hears of a rewind or a retry too.
+    source = new EventSource(`exports/${id}/progress`);
+    const on = (name, change) => source.addEventListener(name, ({data}) => (change(JSON.parse(data)), draw()));
+    on("message", ({done, of}) => (bar.value = done / of));
+    on("end", ({status, result}) => (ending = result ?? status));
+    source.onopen = async () => {
+      trouble.textContent = "";
+      if (ending && !(await (await fetch(`exports/${id}`)).json()).ended) ending = "";
+      draw();
+    };
+    source.onerror = () => {
+      const isRefused = source.readyState === EventSource.CLOSED;
+      if (isRefused) [trouble.textContent, start.disabled] = ["The server cannot show this export.", false];
+      else if (!ending) trouble.textContent = "The server does not answer. Trying again.";
+    };
+    approve.onclick = () => post(`exports/${id}/approval`, {approved: true});
+  }
 
   start.onclick = async () => {
     start.disabled = true;
-    const {id} = await (await post("exports", {pages: 40})).json();
-    const source = new EventSource(`exports/${id}/progress`);
-    source.onmessage = ({data}) => {
-      const {done, of} = JSON.parse(data);
-      bar.value = done / of;
-      approve.disabled = done < of;
-    };
-    source.addEventListener("end", ({data}) => {
-      source.close();
-      const {status, result} = JSON.parse(data);
-      outcome.textContent = result ?? status;
-      [start.disabled, approve.disabled] = [false, true];
-    });
-    approve.onclick = () => post(`exports/${id}/approval`, {approved: true});
+    const started = await post("exports", {pages: 40});
+    if (started) location.hash = started.id;
+    else start.disabled = false;
   };
+  addEventListener("hashchange", follow);
+  follow();
 </script>
 """
 

@@ -1,8 +1,7 @@
 """The commands that change nothing: `list`, `show`, `history` and `graph`."""
 
 import sys
-import textwrap
-from typing import Any, get_args
+from typing import get_args
 
 import attrs
 import click
@@ -10,19 +9,11 @@ import click
 from asyncflow.cli.command import command, existing, machine_option
 from asyncflow.cli.mermaid import flowchart
 from asyncflow.cli.output import local, note, say, say_json, stdout_kept_clear, table
+from asyncflow.cli.showing import show
 from asyncflow.cli.targets import load_one
 from asyncflow.client.description import RunInfo
-from asyncflow.clock import to_datetime
-from asyncflow.inspection.inspector import Inspector
-from asyncflow.inspection.report import Report
 from asyncflow.inspection.text import one_line, preview
 from asyncflow.stores.protocol import Status
-
-_OUTCOMES = {
-    "failed": "failed",
-    "retrying": "failed, and will be tried again",
-    "handled": "failed, and the run went on",
-}
 
 
 @command("list")
@@ -47,47 +38,6 @@ async def list_(
         table([("ID", "MACHINE", "STATUS", "UPDATED", "REASON"), *[(*row[:-1], row[-1][:100]) for row in rows[:most]]])
     if not as_json and not 0 < len(runs) <= most:
         note("there are more; raise --limit" if runs else "no runs")
-
-
-def _print(report: Report) -> None:
-    facts = {
-        "run": report.id,
-        "machine": report.machine,
-        "status": report.status,
-        "reason": report.reason,
-        "parent": report.parent,
-        "started": local(report.created),
-        "updated": local(report.updated),
-    }
-    table([(name, fact) for name, fact in facts.items() if fact])
-    rows = []
-    for box in (box for box in report.graph if box.kind != "event"):
-        rows.append((box.name, box.status, str(box.tally or "")))
-        for step in box.steps:
-            rows.append((f"  {step.kind} {step.name}", step.status, str(step.tally or step.child or "")))
-    if rows:
-        say("\nstates")
-        table(rows + [(f"and {report.undrawn:,} more", "", "")] * bool(report.undrawn), "  ")
-    sections = [("input", report.input), ("progress", report.progress), ("result", report.result)]
-    for fault in report.failures:
-        sections += [(f"{fault.state} {_OUTCOMES[fault.outcome]}", fault.traceback or f"{fault.type}: {fault.message}")]
-    for title, text in sections:
-        if text:
-            say(f"\n{one_line(title)}\n{textwrap.indent(text.rstrip(), '  ')}")
-
-
-@command("show")
-@click.argument("id")
-async def show(id: str, store: str | None, as_json: bool) -> None:
-    """Show where a run stands: why it waits, its states, values and tracebacks."""
-    async with existing(store) as client:
-        inspector = Inspector(client)
-        report = await inspector.report(id)
-        if not as_json:
-            return _print(report)
-        data: dict[str, Any] = attrs.asdict(report)
-        data |= {"created": to_datetime(report.created), "updated": to_datetime(report.updated)}
-        say_json(data | await inspector.values(id))
 
 
 @command("history")

@@ -11,6 +11,7 @@ from asyncflow.inspection.inspector import Inspector
 from asyncflow.inspection.text import one_line
 
 _PAUSE = 0.2
+_WATCHED_ERRORS = 10
 
 
 @contextlib.contextmanager
@@ -51,7 +52,7 @@ async def watch(inspector: Inspector, id: str, bars: bool) -> str:
             # The reason holds times and counts, which change too often to be worth a line each.
             waits = (
                 report.awaited,
-                report.failures,
+                (await inspector.faults(id, 0, _WATCHED_ERRORS)).entries,
                 [step.child for box in report.graph for step in box.steps if step.child],
             )
             if report.status == "waiting" and waits != said:

@@ -74,7 +74,7 @@ def _divides(state: RunState, causes: list[Node]) -> bool:
     )
 
 
-def _around(run: Folded, node: Node) -> tuple[Folded, Node] | None:
+def branch_around(run: Folded, node: Node) -> tuple[Folded, Node] | None:
     nodes = run.state.nodes
     while node.kind != BRANCH:
         if node.parent not in nodes:
@@ -90,7 +90,7 @@ def own_causes(run: Folded, failed: Iterable[Node]) -> Iterator[Cause]:
             # In the order of the history, so that what must be read from it is read in one sweep.
             yield from own_causes(run, sorted(causes, key=lambda cause: cause.settled))
         else:
-            yield Cause(run, node, _around(run, node))
+            yield Cause(run, node, branch_around(run, node))
 
 
 def _of_states(run: Folded) -> Iterator[Cause]:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import attrs
 import msgspec
@@ -16,18 +16,23 @@ from starlette.staticfiles import StaticFiles
 from asyncflow.client.client import Client
 from asyncflow.client.run import Run
 from asyncflow.codec import MAX_VALUE_BYTES
+from asyncflow.dashboard.actions import Action, perform
 from asyncflow.dashboard.guards import SameOrigin
 from asyncflow.errors import AsyncflowError, EncodingError, RunNotFound, StoreError
 from asyncflow.history.events import HistoryEvent
+from asyncflow.inspection.events import KINDS, search
+from asyncflow.inspection.faults import OUTCOMES, Fault
 from asyncflow.inspection.inspector import Inspector
-from asyncflow.inspection.text import parse_json, preview
+from asyncflow.inspection.text import cut, preview
 from asyncflow.stores.protocol import Row, Status
 
 T = TypeVar("T")
 
 PAGE = 50
+_ROWS = 25
+"""Of each list on a run's page."""
 _STATIC = Path(__file__).with_name("static")
-_LISTED = ("number", "id", "machine", "status", "created", "updated")
+_LISTED = ("number", "id", "machine", "status", "created", "updated", "due")
 _CODES = {RunNotFound: 404, StoreError: 503, EncodingError: 400, ValueError: 400, msgspec.DecodeError: 400}
 
 
@@ -38,29 +43,31 @@ class _Filter(msgspec.Struct):
     before: int | None = None
 
 
-class _Place(msgspec.Struct):
+class _View(msgspec.Struct):
+    id: str
+    state: str | None = None
+    """The one that is selected."""
+    faults: int = 0
+    children: int = 0
+    """Where in each list to begin."""
+
+
+class _Search(msgspec.Struct):
+    id: str
+    before: int | None = None
+    after: int | None = None
+    state: str | None = None
+    kind: str | None = None
+
+
+class _Value(msgspec.Struct):
+    """An event of the history, an event that states need, the item of an error, or else something of the run."""
+
     id: str
     seq: int | None = None
-
-
-class _Signal(msgspec.Struct, tag="signal", tag_field="action"):
-    id: str
-    event: str
-    value: str = ""
-    """JSON as it was typed, since a browser would round large numbers."""
-
-
-class _Cancel(msgspec.Struct, tag="cancel", tag_field="action"):
-    id: str
-
-
-class _Retry(msgspec.Struct, tag="retry", tag_field="action"):
-    id: str
-
-
-class _Rewind(msgspec.Struct, tag="rewind", tag_field="action"):
-    id: str
-    state: str
+    event: str | None = None
+    item: int | None = None
+    of: Literal["result", "progress"] = "result"
 
 
 def _json(data: Any, status: int = 200) -> Response:
@@ -69,19 +76,24 @@ def _json(data: Any, status: int = 200) -> Response:
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
-    return _json({"error": str(error)}, next((code for kind, code in _CODES.items() if isinstance(error, kind)), 409))
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 409)
+    return _json({"error": str(error), "type": type(error).__name__}, code)
 
 
 def _query(request: Request, shape: type[T]) -> T:
     given = {name: value for name, value in request.query_params.items() if value}
-    for name in given.keys() & {"before", "seq"}:
+    for name in given.keys() & {"before", "after", "seq", "faults", "children", "item"}:
         if not (given[name].isdecimal() and len(given[name]) < 19):
             raise ValueError(f"{name} must be a whole number")
     return msgspec.convert(given, shape, strict=False)
 
 
 def _listed(row: Row) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in _LISTED} | {"reason": (row.reason or "")[:300]}
+    return {name: getattr(row, name) for name in _LISTED} | {"reason": cut(row.reason or "", 300)}
+
+
+def _brief(fault: Fault) -> Fault:
+    return attrs.evolve(fault, item=preview(fault.item, 300) if fault.branch else None)
 
 
 def _event(event: HistoryEvent) -> dict[str, Any]:
@@ -117,50 +129,65 @@ class Dashboard(Starlette):
 
     async def _runs(self, request: Request) -> Response:
         wanted = _query(request, _Filter)
+        machine, elsewhere = wanted.machine and wanted.machine.strip(), None
         if wanted.id is None:
-            rows = await self._inspector.runs(wanted.machine, wanted.status, wanted.before, PAGE + 1)
+            rows = await self._inspector.runs(machine or None, wanted.status, wanted.before, PAGE + 1)
         else:
-            try:
-                rows = [await self._inspector.row(wanted.id)]
-            except RunNotFound:
-                rows = []
-        return _json({"runs": [_listed(row) for row in rows[:PAGE]], "more": len(rows) > PAGE})
+            rows = await self._named(wanted.id) or await self._named(wanted.id.strip())
+            if rows and not (wanted.status in (None, rows[0].status) and machine in (None, "", rows[0].machine)):
+                rows, elsewhere = [], _listed(rows[0])
+        return _json({"runs": [_listed(row) for row in rows[:PAGE]], "more": len(rows) > PAGE, "elsewhere": elsewhere})
+
+    async def _named(self, id: str) -> list[Row]:
+        try:
+            return [await self._inspector.row(id)] if id else []
+        except RunNotFound:
+            return []
 
     async def _run(self, request: Request) -> Response:
-        return _json(attrs.asdict(await self._inspector.report(_query(request, _Place).id)))
-
-    async def _events(self, id: str, newest: int | None, count: int) -> list[HistoryEvent]:
-        history = (await self._client.get(id)).history(count, reverse=True, after=newest and newest + 1)
-        async for page in history.pages():
-            return list(page.events)
-        return []
+        view, inspector = _query(request, _View), self._inspector
+        report, selected = await inspector.report(view.id), view.state and await inspector.state(view.id, view.state)
+        faults = await inspector.faults(view.id, view.faults, _ROWS)
+        parts = {
+            "faults": attrs.asdict(attrs.evolve(faults, entries=[_brief(fault) for fault in faults.entries])),
+            "children": attrs.asdict(await inspector.children(view.id, view.children, _ROWS)),
+            "selected": attrs.asdict(selected) if selected else None,
+        }
+        return _json(attrs.asdict(report) | parts | {"outcomes": OUTCOMES, "kinds": KINDS, "rows": _ROWS})
 
     async def _history(self, request: Request) -> Response:
-        """A page of events, from `seq` or the newest backwards."""
-        place = _query(request, _Place)
-        return _json([_event(event) for event in await self._events(place.id, place.seq, PAGE // 2)])
+        """A page of events: those just `after` one, or else just `before` one, or the newest."""
+        wanted = _query(request, _Search)
+        run: Run[Any] = await self._client.get(wanted.id)
+        backwards = wanted.after is None
+        state = wanted.state and wanted.state.strip()
+        found = await search(
+            run, wanted.before if backwards else wanted.after, backwards, _ROWS, state or None, wanted.kind
+        )
+        return _json({"events": [*map(_event, found.events)], "oldest": found.oldest, "newest": found.newest})
 
     async def _value(self, request: Request) -> Response:
-        """One event's value in full."""
-        place = _query(request, _Place)
-        events = await self._events(place.id, place.seq, 1)
-        if not events or events[0].seq != place.seq:
-            raise RunNotFound(f"run {place.id!r} has no event {place.seq}")
-        return Response(preview(events[0].value, MAX_VALUE_BYTES, indent=True), media_type="text/plain")
+        value = await self._in_full(_query(request, _Value))
+        return Response(preview(value, MAX_VALUE_BYTES, indent=True), media_type="text/plain")
+
+    async def _in_full(self, wanted: _Value) -> Any:
+        id, inspector = wanted.id, self._inspector
+        if wanted.seq is not None:
+            found = await search(await self._client.get(id), wanted.seq + 1, True, 1)
+            if found.newest != wanted.seq or not found.events:
+                raise RunNotFound(f"run {id!r} has no event {wanted.seq}")
+            return found.events[0].value
+        if wanted.item is not None:
+            if not (faults := (await inspector.faults(id, wanted.item, 1)).entries):
+                raise RunNotFound(f"run {id!r} no longer has that error")
+            return faults[0].item
+        if wanted.event is not None:
+            return await inspector.event(id, wanted.event)
+        return await (inspector.result(id) if wanted.of == "result" else inspector.progress(id))
 
     async def _act(self, request: Request) -> Response:
         # No form can send this type, so it also stops other sites in a browser that does not name the origin.
         if request.headers.get("content-type", "").partition(";")[0] != "application/json":
             return _json({"error": "the body must be application/json"}, 415)
-        action = msgspec.json.decode(await request.body(), type=_Signal | _Cancel | _Retry | _Rewind)
-        run: Run[Any] = await self._client.get(action.id)
-        match action:
-            case _Signal():
-                await run.signal(action.event, parse_json(action.value.strip() or "null", "the value"))
-            case _Cancel():
-                await run.cancel()
-            case _Retry():
-                await run.retry()
-            case _Rewind():
-                await run.rewind(action.state)
-        return _json({})
+        action: Action = msgspec.json.decode(await request.body(), type=Action)
+        return _json({"notice": await perform(self._client, self._inspector, action)})

@@ -69,7 +69,8 @@ class RequireToken:
         app, request = self._app, Request(scope)
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
         if self._fits(request.query_params.get("token")):
-            (jar := Response()).set_cookie(self._cookie, self._token, httponly=True, samesite="strict")
+            # Lax, so that a link from another site opens the page. `SameOrigin` refuses all else that they may ask.
+            (jar := Response()).set_cookie(self._cookie, self._token, httponly=True, samesite="lax")
             send = _adding({"set-cookie": jar.headers["set-cookie"]}, send)
         elif not (self._fits(request.cookies.get(self._cookie)) or self._fits(bearer)):
             advice = "Open the address that `asyncflow dashboard` printed, with its token."

@@ -10,7 +10,7 @@ from asyncflow.core import state as s
 from asyncflow.core.barrier import count
 from asyncflow.core.names import INPUT, show
 from asyncflow.core.state import Node, RunState
-from asyncflow.inspection.digest import MOST_STATES, Digest
+from asyncflow.inspection.digest import MOST_STATES, Digest, is_child_run, is_dormant
 from asyncflow.inspection.text import preview
 
 _UNFOLDED = 4
@@ -62,6 +62,11 @@ class Box(Step):
     after: list[int] = attrs.Factory(list)
     """The places, in the graph's list, of the boxes that it needs."""
     steps: list[Step] = attrs.Factory(list)
+    earlier: int = 0
+    """How many steps came before those."""
+    task: str = ""
+    output: str = ""
+    """The event that holds its value."""
     value: str | None = None
 
 
@@ -76,7 +81,7 @@ def _status(state: RunState, node: Node, now: float) -> str:
         return "cancelled"
     if node.status != s.OPEN:
         return _STATUSES[node.status]
-    if state.nodes.get(node.path) is not node:
+    if state.nodes.get(node.path) is not node or is_dormant(state, node, now):
         return "cancelled"
     if node.kind in (s.WAIT, s.CHILD) or (node.due or 0) > now:
         return "waiting"
@@ -97,9 +102,9 @@ def step_of(digest: Digest, node: Node, now: float) -> Step:
     name = node.task
     if node.kind == s.WAIT:
         name = " or ".join(node.needs) or "timer"
-    child = digest.state.child_id(node) if node.kind == s.CHILD else None
     began, ended = digest.time(node.added), digest.time(node.settled)
     status = _status(digest.state, node, now)
+    child = digest.child_id(node, status == "cancelled") if is_child_run(node) else None
     return Step(show(name), _KINDS[node.kind], status, began, ended, _tally(digest, node), child, node.settled or None)
 
 
@@ -107,9 +112,10 @@ def _fired(state: RunState, node: Node) -> int:
     return max(node.added, node.round, *[state.first[need].seq for need in node.needs if need in state.first])
 
 
-def _state_box(digest: Digest, node: Node, codec: Codec, now: float) -> Box:
+def state_box(digest: Digest, node: Node, codec: Codec, now: float) -> Box:
     state = digest.state
-    box = Box(node.path, "state", _status(state, node, now), seq=node.settled or None)
+    box = Box(node.path, "state", _status(state, node, now), seq=node.settled or None, task=node.task)
+    box.output, box.earlier = node.output, digest.earlier_steps(node)
     if node.status != s.PENDING:
         box.began, box.ended = digest.time(_fired(state, node)), digest.time(node.settled)
     box.steps = [step_of(digest, step, now) for step in digest.steps(node)]
@@ -123,7 +129,7 @@ def _group_box(digest: Digest, nodes: list[Node], now: float) -> Box:
     state = digest.state
     counts = Counter([_status(state, node, now) for node in nodes])
     running, done = counts["running"] + counts["waiting"], counts["completed"] + counts["skipped"]
-    box = Box(nodes[0].task, "group", next(status for status in _URGENCY if counts[status]))
+    box = Box(nodes[0].task, "group", next(status for status in _URGENCY if counts[status]), task=nodes[0].task)
     box.tally = Tally(done, counts["failed"], running, len(nodes), True)
     if first := next((node for node in nodes if node.status != s.PENDING), None):
         box.began = digest.time(_fired(state, first))
@@ -142,7 +148,7 @@ def graph_of(digest: Digest, codec: Codec, now: float) -> tuple[list[Box], int]:
         groups.setdefault((node.task,) if folds else node.path, []).append(node)
     drawn = list(groups.values())[:MOST_STATES]
     boxes = [
-        _group_box(digest, nodes, now) if nodes[1:] else _state_box(digest, nodes[0], codec, now) for nodes in drawn
+        _group_box(digest, nodes, now) if nodes[1:] else state_box(digest, nodes[0], codec, now) for nodes in drawn
     ]
     places = {node.path: place for place, nodes in enumerate(drawn) for node in nodes}
     producers = {node.output: node.path for node in states}
@@ -155,6 +161,7 @@ def graph_of(digest: Digest, codec: Codec, now: float) -> tuple[list[Box], int]:
         if need not in outside and len(outside) < _UNFOLDED * 3:
             outside[need] = len(boxes)
             boxes.append(Box("input" if need == INPUT else need, "event", "completed" if first else "pending"))
+            boxes[-1].output = need
             if first and first.value:
                 boxes[-1].value, boxes[-1].seq = shown(first.value, codec), first.seq
         return outside.get(need)

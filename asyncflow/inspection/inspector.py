@@ -1,7 +1,9 @@
 """Reads runs through a client, and remembers the last few so that looking again costs only what is new."""
 
 import asyncio
+import contextlib
 import functools
+from collections.abc import AsyncIterator
 from typing import Any
 
 import attrs
@@ -9,16 +11,20 @@ import attrs
 from asyncflow.client.client import Client
 from asyncflow.client.connection import Connection
 from asyncflow.client.description import MOST_STATES, describe, status_now
+from asyncflow.client.failures import Folded
 from asyncflow.client.run import result_of
-from asyncflow.core.names import INPUT, check_name
-from asyncflow.core.state import JOIN, OPEN
+from asyncflow.core import records as r
+from asyncflow.core.names import check_name
+from asyncflow.core.state import JOIN, OPEN, STATE
 from asyncflow.history.reader import DamagedHistory
 from asyncflow.history.restore import from_checkpoint
+from asyncflow.inspection.children import ChildList, Children
 from asyncflow.inspection.digest import Digest
-from asyncflow.inspection.graph import Step, step_of
-from asyncflow.inspection.report import Report, report_of
+from asyncflow.inspection.faults import FaultList, Faults
+from asyncflow.inspection.graph import Box, Step, state_box, step_of
+from asyncflow.inspection.report import Outside, Report, awaited_events, report_of, some_awaited
 from asyncflow.inspection.text import preview
-from asyncflow.stores.protocol import Row, Status
+from asyncflow.stores.protocol import FINAL, UNLISTED, Row, Status
 
 REMEMBERED = 8
 _RESULT_CHARACTERS = 4000
@@ -26,17 +32,34 @@ _RESULT_CHARACTERS = 4000
 
 @attrs.define
 class _Memory:
+    """Each thing here is kept with what it was made from."""
+
     lock: asyncio.Lock = attrs.Factory(asyncio.Lock)
-    created: float | None = None
-    digest: Digest | None = None
-    report: Report | None = None
-    basis: object = None
-    """What `report` was made from."""
+    digest: tuple[float, Digest] | None = None
+    report: tuple[object, Report] | None = None
+    fault_list: tuple[object, FaultList] | None = None
+    faults: tuple[object, Faults] | None = None
+    child_list: tuple[object, ChildList] | None = None
+
+
+@attrs.frozen
+class _Look:
+    connection: Connection
+    memory: _Memory
+    row: Row
+    digest: Digest
+    now: float
+
+    @property
+    def version(self) -> object:
+        return self.row.created, self.digest.state.seq
 
 
 class Inspector:
+    """Whatever looks at every node does so on a thread, as the loop may be a runtime's."""
+
     def __init__(self, client: Client) -> None:
-        self._connect = client.connection
+        self._connect, self._catalogue = client.connection, client.catalogue
         self._memory = functools.lru_cache(REMEMBERED)(lambda id: _Memory())
 
     async def runs(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
@@ -46,60 +69,120 @@ class Inspector:
     async def row(self, id: str) -> Row:
         return await (await self._connect()).row(check_name(id, "a run's id"))
 
-    async def report(self, id: str) -> Report:
+    @contextlib.asynccontextmanager
+    async def _look(self, id: str) -> AsyncIterator[_Look]:
         connection, memory = await self._connect(), self._memory(id)
         async with memory.lock:
-            row, now = await self.row(id), connection.clock.time()
+            row = await self.row(id)
+            yield _Look(connection, memory, row, await _digest(connection, memory, row), connection.clock.time())
+
+    async def report(self, id: str) -> Report:
+        async with self._look(id) as look:
+            connection, row, digest, now = look.connection, look.row, look.digest, look.now
             unread = await connection.store.inbox(id, MOST_STATES)
-            plan, codec = await connection.sole_plan(row), connection.codec
-            blocked = await connection.blocked_beneath(row)
+            plan, blocked = await connection.sole_plan(row), await connection.blocked_beneath(row)
             basis = row, status_now(row, now), [mail.id for mail in unread], plan, blocked
-            if memory.report is None or memory.basis != basis:
-                digest = await _digest(connection, memory, row)
-                value = await self.result(id)
-                result = preview(value, _RESULT_CHARACTERS, indent=True) if row.status == "completed" else None
+            if look.memory.report is None or look.memory.report[0] != basis:
+                outside = Outside(
+                    await self._types(look),
+                    preview(await self.result(id), _RESULT_CHARACTERS, indent=True)
+                    if row.status == "completed"
+                    else None,
+                    any(isinstance(r.decode(mail.body), r.Cancelled) for mail in unread if mail.body),
+                    any(UNLISTED in each.machine for each in blocked),
+                )
 
                 def make() -> Report:
-                    return report_of(
-                        digest, describe(row, digest.state, unread, plan, now, blocked), result, codec, now
-                    )
+                    description = describe(row, digest.state, unread, plan, now, blocked)
+                    return report_of(digest, description, outside, connection.codec, now)
 
-                # This looks at every state, and the loop may be a runtime's.
-                memory.report, memory.basis = await asyncio.to_thread(make), basis
-            return memory.report
+                report = await asyncio.to_thread(make)
+                await _unlink_absent(connection, [step for box in report.graph for step in box.steps if step.child])
+                look.memory.report = basis, report
+            return look.memory.report[1]
 
-    async def values(self, id: str) -> dict[str, Any]:
-        """The input, the latest progress and the result in full, as plain data. A report has them as short text."""
-        connection, memory = await self._connect(), self._memory(id)
-        async with memory.lock:
-            digest = await _digest(connection, memory, await self.row(id))
-            first = digest.state.first.get(INPUT)
-            stored = {"input": first and first.value, "progress": digest.progress}
-        values = {name: data and connection.codec.plain(data) for name, data in stored.items()}
-        return values | {"result": await self.result(id)}
+    async def _types(self, look: _Look) -> dict[str, str]:
+        """A wait records the types of its events. Those that states need are known only with the machine at hand."""
+        state, plan = look.digest.state, self._catalogue.by_name.get(look.row.machine)
+        reader, types = look.connection.reader(look.row.id), {}
+        for name in () if look.row.status in FINAL else await asyncio.to_thread(some_awaited, state):
+            types[name] = plan.codec.form(plan.types.get(name, Any)).name if plan else ""
+            if path := next(iter(state.waiters.get(name, ())), None):
+                with contextlib.suppress(DamagedHistory):
+                    if isinstance(waiting := await reader.get(state.nodes[path].added, 1), r.Waiting):
+                        types[name] = dict(zip(waiting.events, waiting.types, strict=False)).get(name) or types[name]
+        return types
+
+    async def faults(self, id: str, start: int, count: int) -> Faults:
+        async with self._look(id) as look:
+            memory, basis = look.memory, (look.version, start, count)
+            if memory.fault_list is None or memory.fault_list[0] != look.version:
+                run = Folded(look.digest.state, look.connection.reader(id), None)
+                memory.fault_list = look.version, await asyncio.to_thread(FaultList, look.digest, run, look.now)
+            if memory.faults is None or memory.faults[0] != basis:
+                memory.faults = basis, await memory.fault_list[1].stretch(look.connection, start, count)
+            return memory.faults[1]
+
+    async def children(self, id: str, start: int, count: int) -> Children:
+        async with self._look(id) as look:
+            memory = look.memory
+            if memory.child_list is None or memory.child_list[0] != look.version:
+                memory.child_list = look.version, await asyncio.to_thread(ChildList, look.digest, look.now)
+            return await memory.child_list[1].stretch(look.connection, start, count)
+
+    async def state(self, id: str, name: str) -> Box | None:
+        """One top-level state, whether or not the graph has a box for it alone."""
+        async with self._look(id) as look:
+            node = look.digest.state.nodes.get(name)
+            return (
+                state_box(look.digest, node, look.connection.codec, look.now) if node and node.kind == STATE else None
+            )
+
+    async def awaits(self, id: str, event: str) -> bool:
+        async with self._look(id) as look:
+            state = look.digest.state
+            return event in state.waiters or event in awaited_events(state)
+
+    # Values in full, as plain data. A report has them as short text.
+
+    async def event(self, id: str, name: str) -> Any:
+        """As it stands now, after any correction. The input and each state's result are events too."""
+        async with self._look(id) as look:
+            first = look.digest.state.first.get(name)
+        return look.connection.codec.plain(first.value) if first and first.value else None
+
+    async def progress(self, id: str) -> Any:
+        async with self._look(id) as look:
+            return look.connection.codec.plain(data) if (data := look.digest.progress) else None
 
     async def result(self, id: str) -> Any:
-        """As plain data, and None until the run has completed."""
+        """None until the run has completed."""
         connection, row = await self._connect(), await self.row(id)
         closed = await connection.ending(row) if row.status == "completed" else None
         return closed and result_of(closed, None, connection.codec)
 
     async def open_forks(self, id: str) -> list[Step]:
-        connection, memory = await self._connect(), self._memory(id)
-        async with memory.lock:
-            digest = await _digest(connection, memory, await self.row(id))
-            forks = [node for node in digest.all_steps() if node.kind == JOIN and node.status == OPEN]
-            return [step_of(digest, node, connection.clock.time()) for node in forks]
+        async with self._look(id) as look:
+            forks = [node for node in look.digest.all_steps() if node.kind == JOIN and node.status == OPEN]
+            return [step_of(look.digest, node, look.now) for node in forks]
+
+
+async def _unlink_absent(connection: Connection, steps: list[Step]) -> None:
+    """A child that was cancelled before it began, or that has been purged, has no run to lead to."""
+    rows = await connection.store.get([step.child or "" for step in steps]) if steps else []
+    present = {row.id for row in rows}
+    for step in steps:
+        step.child = step.child if step.child in present else None
 
 
 async def _digest(connection: Connection, memory: _Memory, row: Row) -> Digest:
-    if memory.digest is None or memory.created != row.created:  # a purged run's id can be used again
+    if memory.digest is None or memory.digest[0] != row.created:  # a purged run's id can be used again
         checkpoint = await connection.store.checkpoint(row.id) if row.seq > connection.tuning.long_history else None
-        memory.digest, memory.created = Digest(await from_checkpoint(checkpoint)), row.created
+        memory.digest = row.created, await asyncio.to_thread(Digest, await from_checkpoint(checkpoint))
     try:
-        await memory.digest.catch_up(connection.reader(row.id), row.seq)
+        await memory.digest[1].catch_up(connection.reader(row.id), row.seq)
     except DamagedHistory:
         # A run that is blocked by damage says so in its reason, and what comes before the damage is worth seeing.
-        if row.status != "blocked":
+        if row.status not in ("blocked", "cancelled"):
             raise
-    return memory.digest
+    return memory.digest[1]

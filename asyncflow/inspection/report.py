@@ -1,5 +1,6 @@
-"""Everything that is shown of one run."""
+"""What is shown of one run, apart from its errors and its children, which come a stretch at a time."""
 
+from collections.abc import Iterator
 from itertools import islice
 
 import attrs
@@ -7,23 +8,14 @@ import attrs
 from asyncflow.client.description import Description, StateInfo
 from asyncflow.codec import Codec
 from asyncflow.core.names import INPUT
-from asyncflow.core.records import Failure
-from asyncflow.core.state import FAILED, OPEN
-from asyncflow.inspection.digest import MOST_FAILURES, Digest
+from asyncflow.core.records import Retried
+from asyncflow.core.repair import refusal
+from asyncflow.core.state import RunState
+from asyncflow.inspection.digest import Digest
 from asyncflow.inspection.graph import Box, graph_of, shown
 from asyncflow.stores.protocol import FINAL
 
 _MOST_EVENTS = 20
-
-
-@attrs.frozen
-class Fault:
-    state: str
-    type: str
-    message: str
-    traceback: str
-    outcome: str
-    """Is "failed" if it stopped a top-level state, "retrying" if its task will try again, or else "handled"."""
 
 
 @attrs.frozen
@@ -37,9 +29,13 @@ class Report:
     events: int
     parent: str | None
     states: tuple[StateInfo, ...]
-    awaited: list[str]
-    """The events that something waits for and that no state is going to raise."""
-    failures: list[Fault]
+    awaited: dict[str, str]
+    """Some of the events that it waits for from outside, each with its type where that is known."""
+    cancelling: bool
+    """A cancel has been requested, and the run has not ended."""
+    can_retry: bool
+    needs_force: str | None
+    """Why only a forced retry would be taken."""
     graph: list[Box]
     undrawn: int
     input: str | None
@@ -47,32 +43,33 @@ class Report:
     progress: str | None
 
 
-def _faults(digest: Digest) -> list[Fault]:
-    state = digest.state
-    found: list[tuple[Failure | None, str]] = [(state.nodes[path].failure, "failed") for path in state.failed]
-    for path, failure in reversed(digest.failures.items()):
-        node = state.nodes.get(path)
-        outcome = "retrying" if node and node.status == OPEN else "handled"
-        if node and node.status == FAILED and (barrier := node.parent and state.nodes[node.parent].barrier):
-            outcome = "failed" if barrier.halted and not barrier.reached else outcome
-        found.append((failure, outcome))
-    faults: dict[str, Fault] = {}
-    for each, outcome in found:
-        if each and len(faults) < MOST_FAILURES:
-            faults.setdefault(each.state, Fault(each.state, each.type, each.message, each.traceback, outcome))
-    return list(faults.values())
+@attrs.frozen
+class Outside:
+    """What the run's state does not say of it."""
+
+    awaited: dict[str, str]
+    result: str | None
+    is_asked_to_stop: bool
+    has_blocked_task: bool
 
 
-def _awaited(digest: Digest) -> list[str]:
-    state = digest.state
+def awaited_events(state: RunState) -> Iterator[str]:
+    """Those that something waits for and that no state is going to raise."""
     outputs = {node.output for node in state.top_level()} if state.dependents else set()
-    return list(islice((name for name in state.waiters | state.dependents if name not in outputs), _MOST_EVENTS))
+    return (name for name in state.waiters | state.dependents if name not in outputs)
 
 
-def report_of(digest: Digest, description: Description, result: str | None, codec: Codec, now: float) -> Report:
-    state = digest.state
+def some_awaited(state: RunState) -> list[str]:
+    return list(islice(awaited_events(state), _MOST_EVENTS))
+
+
+def report_of(digest: Digest, description: Description, outside: Outside, codec: Codec, now: float) -> Report:
+    state, is_over = digest.state, description.status in FINAL
     graph, undrawn = graph_of(digest, codec, now)
     given = state.first[INPUT].value if INPUT in state.first else None
+    cancelling = not is_over and (state.cancelled or outside.is_asked_to_stop)
+    is_blocked = description.status == "blocked" or outside.has_blocked_task
+    can_retry = not (is_over or cancelling) and (is_blocked or bool(state.failed))
     return Report(
         description.id,
         description.machine,
@@ -83,11 +80,13 @@ def report_of(digest: Digest, description: Description, result: str | None, code
         state.seq,
         state.parent,
         description.states,
-        [] if description.status in FINAL else _awaited(digest),
-        _faults(digest),
+        outside.awaited,
+        cancelling,
+        can_retry,
+        refusal(state, Retried()) if can_retry and not is_blocked else None,
         graph,
         undrawn,
         shown(given, codec) if given else None,
-        result,
+        outside.result,
         shown(digest.progress, codec) if digest.progress else None,
     )

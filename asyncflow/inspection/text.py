@@ -20,6 +20,10 @@ def one_line(text: str) -> str:
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[:limit] + "…"
+
+
 def preview(value: Any, limit: int, *, indent: bool = False) -> str:
     """Plain data as JSON, cut at `limit` characters. What lies beyond is never encoded."""
     if indent and len(brief := preview(value, _SHORT)) <= _SHORT:

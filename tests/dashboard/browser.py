@@ -1,8 +1,11 @@
+import asyncio
 import contextlib
 import os
 import shutil
+import socket
 
 import pytest
+import uvicorn
 from playwright.async_api import async_playwright, expect
 
 in_browser = pytest.mark.asyncio(loop_factories=["asyncio"])
@@ -30,3 +33,16 @@ async def open_page():
         finally:
             await browser.close()
     assert not faults
+
+
+@contextlib.asynccontextmanager
+async def served(app):
+    """Gives the address of an ASGI app on a port of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, timeout_graceful_shutdown=1)
+        serving = asyncio.create_task((server := uvicorn.Server(config)).serve([listener]))
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await serving

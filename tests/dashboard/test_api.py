@@ -2,7 +2,7 @@ import pytest
 
 from asyncflow import RunCancelled, RunFailed
 from asyncflow.tuning import Tuning
-from tests.dashboard.machines import echo, failing, grown, parent, patient, wide
+from tests.dashboard.machines import echo, failing, grown, lossy, parent, patient, wide
 from tests.support import eventually
 
 
@@ -31,12 +31,17 @@ async def test_runs_are_paged_and_filtered(runtime, http):
     assert [int(run["id"]) for run in first["runs"] + rest["runs"]] == list(range(59, -1, -1))
     assert (first["more"], rest["more"]) == (True, False)
     assert (await ids(status="waiting"), await ids(id="7"), await ids(id="nobody")) == (["a"], ["7"], [])
+    assert (await ids(id=" 7 "), await ids(id="7", status="failed"), await ids(id="7", machine="wide")) == (
+        ["7"],
+        [],
+        [],
+    )
 
 
 async def test_a_fork_is_counts_and_outlives_its_state(runtime, http):
     run = await waiting(runtime, wide, 2000)
     report = await get(http, "run", id="a")
-    assert (report["awaited"], report["progress"], report["input"]) == (["go"], '{"forked": 2000}', "2000")
+    assert (report["awaited"], report["progress"], report["input"]) == ({"go": ""}, '{"forked": 2000}', "2000")
     assert [step["status"] for step in report["graph"][0]["steps"]] == ["completed", "waiting"]
     await http.post("api/action", json={"action": "signal", "id": "a", "event": "go"})
     await run.result()
@@ -63,7 +68,7 @@ async def test_added_states_fold_by_task(runtime, http):
 
 async def test_errors_are_shown_before_the_run_fails(runtime, http):
     await waiting(runtime, patient)
-    faults = (await get(http, "run", id="a"))["failures"]
+    faults = (await get(http, "run", id="a"))["faults"]["entries"]
     assert [(each["type"], each["outcome"]) for each in faults] == [
         ("ConnectionError", "retrying"),
         ("KeyError", "handled"),
@@ -100,10 +105,45 @@ async def test_a_rewind_forgets_the_steps_before_it(runtime, http):
 async def test_history_is_paged_and_values_are_cut_but_can_be_had_whole(runtime, http):
     value = [2**200, "é" * 50_000]
     await runtime.run(echo, value, id="a/../b?#")
-    events = await get(http, "history", id="a/../b?#", seq=3)
+    events = (await get(http, "history", id="a/../b?#", before=4))["events"]
     assert [event["seq"] for event in events] == [3, 2, 1]
     assert str(2**200) in events[0]["value"] and len(events[0]["value"]) < 300
     assert await get(http, "value", id="a/../b?#", seq=3) == value
+
+
+async def test_history_is_searched_by_state_and_kind_in_both_directions(runtime, http):
+    await waiting(runtime, wide, 100)
+    newest = await get(http, "history", id="a", state="spread/fork:branch#0", kind="done")
+    older = await get(http, "history", id="a", state="spread/fork:branch#0", kind="done", before=newest["oldest"])
+    back = await get(http, "history", id="a", state="spread/fork:branch#0", kind="done", after=older["newest"])
+    assert len(older["events"]) == 25 and back["events"] == newest["events"]
+    [failed] = (await get(http, "history", id="a", kind="failed"))["events"]
+    assert (await get(http, "history", id="a", state=failed["state"]))["events"] == [failed]  # 3, and not 30
+
+
+async def test_values_are_the_current_ones(runtime, http):
+    run = await waiting(runtime, lossy, "wrong")
+    await run.retry({lossy.INPUT: "right"})
+    await run.signal("approval", True)
+    await run.result()
+    assert (await get(http, "value", id="a", event="<input>"), await get(http, "value", id="a")) == ("right", None)
+    assert await get(http, "value", id="a", of="progress") == "approved"
+    await run.rewind("write")
+    await run.until_waiting()
+    assert (await get(http, "run", id="a"))["progress"] is None
+
+
+async def test_an_action_that_came_to_nothing_says_so(runtime, http):
+    async def act(action, **details):
+        return (await http.post("api/action", json={"action": action, "id": "a"} | details)).json()
+
+    run = await waiting(runtime, lossy, "right")
+    assert (await get(http, "run", id="a"))["awaited"] == {"approval": "bool"}
+    assert "nothing in run 'a' waits for the event 'aproval'" in (await act("signal", event="aproval"))["error"]
+    assert "rejected the signal" in (await act("signal", event="approval", value='"yes"'))["error"]
+    assert await act("signal", event="approval", value="true") == {"notice": None}
+    await run.result()
+    assert "it has completed" in (await act("cancel"))["error"]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +155,9 @@ async def test_history_is_paged_and_values_are_cut_but_can_be_had_whole(runtime,
         ("runs?status=asleep", None, 400, "asleep"),
         ("runs?before=99999999999999999999", None, 400, "whole number"),
         ("value?id=a&seq=99", None, 404, "no event 99"),
+        ("value?id=a&item=9", None, 404, "no longer has that error"),
+        ("history?id=a&kind=nap", None, 400, "kind must be one of"),
+        ("run?id=a&faults=-1", None, 400, "whole number"),
         ("action", {"action": "explode", "id": "a"}, 400, "explode"),
         ("action", {"action": "signal", "id": "a", "event": "go", "value": "{"}, 400, "not valid JSON"),
         ("action", {"action": "rewind", "id": "a", "state": "nothing"}, 409, "no state 'nothing'"),

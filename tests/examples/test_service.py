@@ -47,7 +47,21 @@ def test_an_export_survives_a_restart(serve):
 @in_browser
 async def test_the_page_follows_and_approves(serve):
     async with open_page() as page:
-        await page.goto(serve()[1])
+        process, address = serve()
+        await page.goto(address)
         await page.get_by_role("button", name="Export").click()
+        await page.wait_for_url("**/#*")
+        await page.reload()
         await page.get_by_role("button", name="Approve").click()
         await expect(page.get_by_role("status")).to_have_text("published 40 pages")
+
+        rewind = {"action": "rewind", "id": page.url.partition("#")[2], "state": "publish"}
+        assert (await page.request.post(f"{address}/dashboard/api/action", data=rewind)).ok
+        await page.reload()
+        await page.get_by_role("button", name="Approve").click()
+        await expect(page.get_by_role("status")).to_have_text("published 40 pages")
+
+        await page.get_by_role("button", name="Export").click()
+        await expect(page.get_by_role("status")).to_be_empty()
+        process.kill()
+        await expect(page.get_by_role("alert")).to_contain_text("The server does not answer.")

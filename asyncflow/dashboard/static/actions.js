@@ -1,49 +1,57 @@
-// The dialogs that change a run. Each stays open, with the server's reason, if it is refused.
+// The dialogs that change one run.
 
-import { act } from "./api.js";
-import { button, fill, h } from "./dom.js";
+import { ask, choice } from "./dialog.js";
+import { fill, h } from "./dom.js";
 
-function ask(title, verb, body, request, done) {
-  const refusal = h("p.bad", { role: "alert" });
-  const submit = h("button.primary", {}, verb);
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    submit.disabled = true;
-    try {
-      await act({ ...request, ...Object.fromEntries(new FormData(event.target)) });
-      dialog.close();
-      done();
-    } catch (error) {
-      fill(refusal, error.message);
-    }
-    submit.disabled = false;
+export function signal({ id, awaited }, done) {
+  const types = new Map(Object.entries(awaited));
+  const hint = h("small", { id: "hint" });
+  const explain = () => {
+    const type = types.get(event.value);
+    fill(hint, type ? ["The run expects ", h("code", {}, type), "."] : types.has(event.value) && "No type is known for this event.");
   };
-  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() },
-    h("form", { onsubmit }, h("h2", {}, title), body, refusal, h("footer", {}, button("Close", () => dialog.close()), submit)));
-  document.querySelector("main").append(dialog);
-  dialog.showModal();
-}
-
-export function signal(id, awaited, done) {
-  const fields = [
-    h("label", {}, "Event", h("input", { name: "event", required: true, list: "awaited", value: awaited[0], autocomplete: "off" })),
-    h("datalist", { id: "awaited" }, awaited.map((value) => h("option", { value }))),
-    h("label", {}, "Value, as JSON", h("textarea", { name: "value", rows: 4, placeholder: "null", autofocus: awaited.length > 0 })),
+  const event = h("input", { name: "event", required: true, list: "awaited", value: [...types.keys()][0], autocomplete: "off", oninput: explain });
+  const early = choice("early", "Send it anyway. It is kept until something waits for it.");
+  early.hidden = true;
+  explain();
+  const value = h("textarea", { name: "value", rows: 4, placeholder: "null", autofocus: types.size > 0, "aria-describedby": "hint" });
+  const body = [
+    h("label", {}, "Event", event),
+    h("datalist", { id: "awaited" }, [...types.keys()].map((value) => h("option", { value }))),
+    h("div", {}, h("label", {}, "Value, as JSON", value), hint),
+    early,
   ];
-  ask("Send a signal", "Send", fields, { action: "signal", id }, done);
+  const refused = (error) => (early.hidden &&= error.type !== "NotAwaited");
+  ask({ title: "Send a signal", verb: "Send", body, request: { action: "signal", id }, done, refused });
 }
 
-export function cancel(id, done) {
-  const text = h("p", {}, "The run and its children stop, and their clean-up runs. This cannot be undone.");
-  ask("Cancel this run?", "Cancel the run", text, { action: "cancel", id }, done);
+export function cancel({ id, status }, done) {
+  const body = [
+    h("p", {}, "The run and its children stop, and their clean-up runs. This cannot be undone."),
+    status === "blocked" && h("p", {}, "This run is blocked, so there may be no worker that can run its clean-up."),
+    choice("force", "End it at once, without its clean-up"),
+  ];
+  ask({ title: "Cancel this run?", verb: "Cancel the run", body, request: { action: "cancel", id }, done });
 }
 
-export function retry(id, done) {
-  const text = h("p", {}, "Only what failed runs again, with the code that the workers have now.");
-  ask("Retry this run?", "Retry what failed", text, { action: "retry", id }, done);
+export function force({ id }, done) {
+  const body = h("p", {}, "The run has been asked to stop already. This ends it at once, and the rest of its clean-up never runs.");
+  ask({ title: "End this run by force?", verb: "End the run", body, request: { action: "cancel", id, force: true }, done });
 }
 
-export function rewind(id, state, done) {
-  const text = h("p", {}, `${state} and everything downstream of it run afresh, and repeat their effects.`);
-  ask("Rewind this run?", "Rewind the run", text, { action: "rewind", id, state }, done);
+export function retry({ id, status, needs_force }, done) {
+  const body = [
+    h("p", {}, "Only what failed runs again, with the code that the workers have now."),
+    needs_force && [h("p", {}, `Take care: ${needs_force}.`), choice("force", "Those calls undid nothing, so retry anyway")],
+    status === "blocked" && [
+      choice("rematch", "Match the recorded calls by task and arguments, to free a ReplayMismatch"),
+      choice("force", "Reject a signal that no worker can read"),
+    ],
+  ];
+  ask({ title: "Retry this run?", verb: "Retry what failed", body, request: { action: "retry", id }, done });
+}
+
+export function rewind({ id }, state, done) {
+  const body = h("p", {}, h("code", {}, state), " and everything downstream of it run afresh, and repeat their effects.");
+  ask({ title: "Rewind this run?", verb: "Rewind the run", body, request: { action: "rewind", id, state }, done });
 }

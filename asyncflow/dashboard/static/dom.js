@@ -1,5 +1,7 @@
 // Building the page. Data only ever becomes text nodes and attribute values, never markup.
 
+import { patch } from "./patch.js";
+
 const HIDDEN = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
 
 function spelled(character) {
@@ -11,19 +13,21 @@ function nodes(children) {
   return children
     .flat(Infinity)
     .filter((child) => child || child === 0)
-    .map((child) => (child instanceof Node ? child : String(child).replace(HIDDEN, spelled)));
+    .map((child) => (child instanceof Node ? child : new Text(String(child).replace(HIDDEN, spelled))));
 }
 
-/** `h("a.button", {href}, "text")`. Falsy children are left out. */
-export function h(selector, attributes = {}, ...children) {
+/** `h("a.button", {href}, "text")`. Falsy children are left out. A `key` tells an element from its siblings. */
+export function h(selector, { key, style, ...attributes } = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = ["svg", "path"].includes(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
-  element.classList.add(...classes);
+  if (classes.length) element.classList.add(...classes);
+  Object.assign(element.style, style);
+  element.key = `${selector} ${key ?? ""}`;
+  element.handlers = {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (name === "style") Object.assign(element.style, value);
+    if (name.startsWith("on")) element[name] = element.handlers[name] = value || null;
     else if (value != null && value !== false) element.setAttribute(name, value);
   }
   element.append(...nodes(children));
@@ -34,46 +38,14 @@ export function fill(element, ...children) {
   element.replaceChildren(...nodes(children));
 }
 
-/** A part of the page that is redrawn only when its data changes, so that selections and focus survive polling. */
-export function region(selector, draw) {
-  const element = h(selector);
+/** A part of the page that `show(...data)` draws. Only what differs is touched, so focus, clicks and selections survive. */
+export function region(selector, draw, attributes) {
+  const element = h(selector, attributes);
   let drawn;
   element.show = (...data) => {
     const key = JSON.stringify(data);
-    if (key === drawn) return;
+    if (key !== drawn) patch(element, nodes([draw(...data)]));
     drawn = key;
-    const opened = [...element.querySelectorAll("details")].map((details) => details.open);
-    fill(element, draw(...data));
-    element.querySelectorAll("details").forEach((details, index) => (details.open ||= opened[index]));
   };
   return element;
-}
-
-export const card = (title, extra, ...body) =>
-  h("section.card", { "aria-label": title }, h("header", {}, h("h2", {}, title), extra), body);
-
-export const badge = (status) => h("span.badge", { "data-status": status }, status);
-
-export const dot = (status) => h("span.dot", { "data-status": status, role: "img", "aria-label": status });
-
-export const table = (headings, rows) =>
-  h("table", {}, h("thead", {}, h("tr", {}, headings.map((text) => h("th", {}, text)))), h("tbody", {}, rows));
-
-export const button = (text, onclick, disabled = false) => h("button", { type: "button", onclick, disabled }, text);
-
-export const number = (value) => value.toLocaleString();
-
-export function duration(seconds) {
-  if (seconds < 1) return `${Math.max(0, Math.round(seconds * 1000))} ms`;
-  if (seconds < 60) return `${seconds.toFixed(1)} s`;
-  const [size, large, small, unit] =
-    seconds < 3600 ? [60, "min", "s", 1] : seconds < 86400 ? [3600, "h", "min", 60] : [86400, "d", "h", 3600];
-  return `${Math.floor(seconds / size)} ${large} ${Math.floor((seconds % size) / unit)} ${small}`;
-}
-
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
-
-export function moment(seconds) {
-  const date = new Date(seconds * 1000);
-  return h("time", { datetime: date.toISOString(), title: date.toISOString() }, MOMENT.format(date));
 }

@@ -1,6 +1,8 @@
 // A run's states in columns, each to the right of what it needs.
 
-import { dot, fill, h, number } from "./dom.js";
+import { h, region } from "./dom.js";
+import { counted, number } from "./format.js";
+import { card, dot, textButton } from "./parts.js";
 
 const SHOWN_STEPS = 5;
 
@@ -19,11 +21,14 @@ function progress({ done, failed, running, total, exact }, name) {
       running > 0 && h("span", {}, `${number(running)} open`)));
 }
 
-function drawBox(box, isSelected, onclick) {
-  const steps = box.steps.filter((step, index) => step.tally || index >= box.steps.length - SHOWN_STEPS);
-  return h(`button.box.${box.kind}`, { type: "button", "data-status": box.status, "aria-pressed": String(isSelected), onclick },
+function drawBox(box, place, isSelected, onclick) {
+  const steps = box.steps.filter((step, index) => step.tally || step.status === "failed" || index >= box.steps.length - SHOWN_STEPS);
+  const others = box.earlier + box.steps.length - steps.length;
+  const attributes = { key: box.name, type: "button", "data-place": place, "data-status": box.status, "aria-pressed": String(isSelected) };
+  return h(`button.box.${box.kind}`, { ...attributes, onclick },
     h("div.title", {}, dot(box.status), h("strong", { title: box.name }, box.name), box.kind !== "event" && h("small", {}, box.status)),
     box.tally && progress(box.tally, box.name),
+    others > 0 && h("div.step", {}, counted(others, "earlier step")),
     steps.map((step) => [
       h("div.step", {}, dot(step.status), h("span", {}, stepName(step))),
       step.tally && progress(step.tally, step.name),
@@ -53,19 +58,38 @@ function curve(from, to, between) {
   return `M${x1} ${y1}${way}H${x2}m-5 -4l5 4l-5 4`;
 }
 
-export function graph(boxes, selected, select) {
-  const depths = depthsOf(boxes);
-  const elements = boxes.map((box, place) => drawBox(box, place === selected, () => select(place)));
-  const columns = [...new Set(depths)].sort((a, b) => a - b);
-  const edges = h("svg", { "aria-hidden": "true" });
-  const canvas = h("div.canvas", {}, edges,
-    columns.map((column) => h("div.column", {}, elements.filter((_, place) => depths[place] === column))));
-  const between = (from, to) => elements.filter((_, place) => depths[from] < depths[place] && depths[place] < depths[to]);
-  const observer = new ResizeObserver(() => {
-    if (!canvas.isConnected) return observer.disconnect();
-    fill(edges, boxes.map((box, to) => box.after.map((from) =>
-      h("path", { d: curve(elements[from], elements[to], between(from, to)), "data-status": boxes[from].status }))));
+export function graphCard(select, searchHistory) {
+  let boxes = [];
+  let depths = [];
+  const edges = region("svg", (paths) => paths.map((path) => h("path", path)), { "aria-hidden": "true" });
+  const columns = region("div.columns", (boxes, selected) => {
+    // A state that was selected before its task's states were folded is still selected, within their box.
+    const own = boxes.find((box) => box.kind === selected?.kind && box.name === selected.name);
+    const lit = own ?? boxes.find((box) => box.kind === "group" && box.task === selected?.task);
+    const column = (depth) =>
+      h("div.column", {}, boxes.map((box, place) => depths[place] === depth && drawBox(box, place, box === lit, () => select(box))));
+    if (!boxes.length) return h("p.empty", {}, "The graph appears once a worker has taken the run up.");
+    return [...new Set(depths)].sort((a, b) => a - b).map(column);
   });
-  observer.observe(canvas);
-  return canvas;
+
+  function connect() {
+    const elements = [];
+    for (const element of columns.querySelectorAll(".box")) elements[element.dataset.place] = element;
+    const between = (from, to) => elements.filter((_, place) => depths[from] < depths[place] && depths[place] < depths[to]);
+    edges.show(boxes.flatMap((box, to) => box.after.map((from) =>
+      ({ d: curve(elements[from], elements[to], between(from, to)), "data-status": boxes[from].status }))));
+  }
+
+  const canvas = h("div.canvas", {}, edges, columns);
+  new ResizeObserver(connect).observe(canvas);
+  const hint = region("small", (undrawn) =>
+    undrawn ? [`${counted(undrawn, "more state")} only `, textButton("in the history", () => searchHistory({}))] : "Select a state for its value");
+  const element = card("Graph", hint, h("div.graph", {}, canvas));
+  element.show = (latest, undrawn, selected) => {
+    [boxes, depths] = [latest, depthsOf(latest)];
+    columns.show(boxes, selected);
+    hint.show(undrawn);
+    connect();
+  };
+  return element;
 }

@@ -1,37 +1,58 @@
 // A run's events, a page at a time, newest first.
 
 import { get, valueLink } from "./api.js";
-import { button, card, h, moment, number, region, table } from "./dom.js";
+import { h, region } from "./dom.js";
+import { moment, number } from "./format.js";
+import { button, card, newTab, table } from "./parts.js";
 
 export function historyCard(id, refresh) {
-  const trail = []; // the newest event of each page that was turned to; empty while following the run
+  let place = {}; // `before` or `after` an event, or neither while following the run
   let loaded;
-  const turn = (change) => () => {
-    change();
+  const turn = (to) => {
+    place = to;
     refresh();
   };
-  const row = (event) =>
-    h("tr", {},
-      h("td.soft", {}, h("a", { href: valueLink(id, event.seq), target: "_blank", title: "The whole value" }, event.seq)),
-      h("td.soft", {}, moment(event.time)),
-      h("td", {}, h("span.kind", { "data-kind": event.kind }, event.kind)),
-      h("td.name", { title: event.state }, event.state),
-      h("td.wide.code", {}, event.value));
-  const page = region("div", (events, total, isFirst) => [
-    h("div.scroll", {}, table(["#", "Time", "Event", "State", "Value"], events.map(row))),
-    h("footer", {},
-      h("span", {}, `${number(events[0].seq)} to ${number(events.at(-1).seq)} of ${number(total)}`),
-      button("Newer", turn(() => trail.pop()), isFirst),
-      button("Older", turn(() => trail.push(events.at(-1).seq - 1)), events.at(-1).seq === 1)),
-  ]);
-  const jump = h("input", { type: "number", min: 1, placeholder: "Go to event", "aria-label": "Go to event" });
-  jump.addEventListener("change", turn(() => jump.valueAsNumber >= 1 && trail.push(Math.floor(jump.valueAsNumber))));
 
-  const element = card("History", jump, page);
-  element.update = async (total) => {
-    const seq = Math.min(trail.at(-1) ?? total, total);
-    if (loaded?.seq !== seq) loaded = { seq, events: await get("history", { id, seq }) };
-    if (loaded.events.length) page.show(loaded.events, total, !trail.length);
+  const row = (event) =>
+    h("tr", { key: event.seq },
+      h("td.soft", {}, newTab(valueLink(id, { seq: event.seq }), event.seq, { title: "The whole value" })),
+      h("td.soft.when", {}, moment(event.time)),
+      h("td", {}, h("span.kind", { "data-kind": event.kind }, event.kind)),
+      h("td.name", {}, event.state && h("span", {}, event.state)),
+      h("td.wide.code", {}, event.value));
+  const page = region("div", ({ events, oldest, newest }, total, isFiltered) => [
+    events.length
+      ? h("div.scroll", {}, table("events", ["#", "Time", "Event", "State", "Value"], events.map(row)))
+      : h("p.empty", {}, oldest > 1 || newest < total ? "No event in this stretch fits. Turn the page to search on." : "No event fits."),
+    h("footer", {},
+      h("span", {}, `${isFiltered ? "Searched " : ""}${number(newest)} to ${number(oldest)} of ${number(total)}`),
+      button("Newer", () => turn({ after: newest }), newest >= total),
+      button("Older", () => turn({ before: oldest }), oldest <= 1)),
+  ]);
+
+  const field = (label, attributes) => h("input", { placeholder: label, "aria-label": label, ...attributes });
+  const state = field("State", { type: "search", list: "states", autocomplete: "off", onchange: () => turn({}) });
+  const states = region("datalist", (names) => names.map((value) => h("option", { value })), { id: "states" });
+  const kind = region("select", (kinds) => [h("option", { value: "" }, "Any kind"), kinds.map((each) => h("option", {}, each))],
+    { "aria-label": "Kind", onchange: () => turn({}) });
+  const go = () => jump.valueAsNumber >= 1 && turn({ before: Math.floor(Math.min(jump.valueAsNumber, 1e15)) + 1 });
+  const jump = field("Go to event", { type: "number", min: 1, onchange: go });
+
+  const element = card("History", h("div.controls", {}, state, states, kind, jump), page);
+  element.search = (filter) => {
+    [state.value, kind.value] = [filter.state ?? "", filter.kind ?? ""];
+    turn({});
+    element.scrollIntoView();
+    (filter.kind ? kind : state).focus({ preventScroll: true });
+  };
+  element.update = async (run) => {
+    kind.show(run.kinds);
+    states.show(run.graph.filter((box) => box.kind === "state").map((box) => box.name));
+    const wanted = { id, state: state.value, kind: kind.value, ...(place.before || place.after ? place : { before: run.events + 1 }) };
+    const key = JSON.stringify(wanted);
+    if (loaded?.key !== key) loaded = { key, found: await get("history", wanted) };
+    if (wanted.after && place.after === wanted.after && loaded.found.newest >= run.events) return turn({});
+    page.show(loaded.found, run.events, Boolean(wanted.state || wanted.kind));
   };
   return element;
 }

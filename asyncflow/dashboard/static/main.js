@@ -3,15 +3,12 @@
 import { fill } from "./dom.js";
 import { listPage } from "./list.js";
 import { runPage } from "./run.js";
-
-let leaving = new AbortController();
+import { beginVisit } from "./visit.js";
 
 function route() {
-  leaving.abort();
-  leaving = new AbortController();
   const place = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   document.title = `${place.run ?? "Runs"} · asyncflow`;
-  fill(document.querySelector("main"), (place.run ? runPage : listPage)(place, leaving.signal));
+  fill(document.querySelector("main"), (place.run ? runPage : listPage)(place, beginVisit()));
 }
 
 // The token has left a cookie by now, and should not be copied along with a link.

@@ -1,0 +1,21 @@
+// A run's children, the failed ones first.
+
+import { runLink } from "./api.js";
+import { h } from "./dom.js";
+import { counted } from "./format.js";
+import { reasonCell } from "./list.js";
+import { badge, card, pager, table } from "./parts.js";
+
+const row = (child) =>
+  h("tr", { key: child.id },
+    h("td.id", {}, child.status ? h("a", { href: runLink(child.id) }, child.id) : h("span", {}, child.id)),
+    h("td.name", {}, h("span", {}, child.machine)),
+    h("td.status", {}, badge(child.status ?? "absent")),
+    reasonCell(child.status ? child : { reason: "it has not begun, or has been purged" }),
+    h("td.name.soft", { "data-label": "from" }, h("span", {}, child.state)));
+
+export const children = (list, rows, turn) =>
+  list.total > 0 &&
+  card("Children", h("small", {}, counted(list.total, "run")),
+    h("div.scroll", {}, table("runs", ["Run", "Machine", "Status", "Reason", "Started by"], list.entries.map(row))),
+    pager(list, rows, turn));

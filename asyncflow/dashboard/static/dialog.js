@@ -1,0 +1,40 @@
+// A dialog that sends one action. It stays open, with the server's words, unless the action has simply worked.
+
+import { act } from "./api.js";
+import { fill, h } from "./dom.js";
+import { button } from "./parts.js";
+
+export const choice = (name, text, checked = false) =>
+  h("label.choice", {}, h("input", { type: "checkbox", name, checked }), h("span", {}, text));
+
+const answers = (form) =>
+  Object.fromEntries([...form.querySelectorAll("[name]")].map((field) =>
+    [field.name, field.type === "checkbox" ? field.checked : field.value]));
+
+/** The named fields of `body` are added to `request`. `refused` hears of each refusal, and `done` of every answer. */
+export function ask({ title, verb, body, request, done, refused }) {
+  const [refusal, notice] = [h("p.bad", { role: "alert" }), h("p", { role: "status" })];
+  const [close, submit] = [button("Close", () => dialog.close()), h("button.primary", {}, verb)];
+  const onsubmit = async (event) => {
+    event.preventDefault();
+    if (submit.ariaDisabled) return;
+    submit.ariaDisabled = "true";
+    fill(refusal);
+    try {
+      const answer = await act({ ...request, ...answers(event.target) });
+      if (!answer.notice) return dialog.close();
+      fill(notice, answer.notice);
+      close.focus();
+    } catch (error) {
+      fill(refusal, error.message);
+      refused?.(error);
+      submit.ariaDisabled = null;
+    } finally {
+      done();
+    }
+  };
+  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() },
+    h("form", { onsubmit }, h("h2", {}, title), body, refusal, notice, h("footer", {}, close, submit)));
+  document.querySelector("main").append(dialog);
+  dialog.showModal();
+}

@@ -1,0 +1,30 @@
+// A run's errors, the gravest first. A failed branch has its item beside it.
+
+import { runLink, valueLink } from "./api.js";
+import { h } from "./dom.js";
+import { number } from "./format.js";
+import { card, newTab, pager, table, textButton } from "./parts.js";
+
+export function errors({ id, faults, outcomes, rows }, turn, searchHistory) {
+  if (!faults.total) return null;
+  const hasItems = faults.entries.some((fault) => fault.branch);
+  const row = (fault, index) =>
+    h("tr", { key: `${fault.run} ${fault.state}`, "data-outcome": fault.outcome },
+      hasItems && h("td.item", {},
+        fault.branch && h("code", {}, fault.item),
+        fault.item?.endsWith("…") && [" ", newTab(valueLink(id, { item: faults.start + index }), "in full")]),
+      h("td.error", {},
+        h("details", { open: index === 0 && !hasItems && fault.outcome !== "handled" },
+          h("summary", {}, h("strong", {}, fault.type), " ", fault.message),
+          h("pre", { tabindex: 0 }, fault.traceback || fault.message))),
+      h("td.place", {},
+        fault.run ? [fault.state, " in ", h("a", { href: runLink(fault.run) }, fault.run)] : fault.state,
+        h("div.outcome", {}, outcomes[fault.outcome])));
+  const counts = Object.entries(faults.counts).map(([outcome, count]) =>
+    `${number(count)}${outcome === "failed" && !faults.exact ? "+" : ""} ${outcomes[outcome]}`);
+  return card("Errors", h("small", {}, counts.join(" · ")),
+    table("errors", [hasItems && "Item", "Error", "Where"], faults.entries.map(row)),
+    faults.lacks_caught &&
+      h("p.note", {}, "Errors that were caught earlier are ", textButton("in the history", () => searchHistory({ kind: "failed" })), "."),
+    pager(faults, rows, turn));
+}

@@ -1,0 +1,45 @@
+// The top of a run's page: what it is, the buttons that act on it, and why it stands as it does.
+
+import * as actions from "./actions.js";
+import { runLink } from "./api.js";
+import { h } from "./dom.js";
+import { listLink } from "./filters.js";
+import { moment } from "./format.js";
+import { badge, button, dot } from "./parts.js";
+
+const FINAL = ["completed", "cancelled"];
+const HEADLINES = { waiting: "Why it waits", failed: "Why it failed", blocked: "Why it is blocked", running: "Now" };
+const MOST_STATES = 100;
+
+export const hasEnded = (run) => [...FINAL, "failed"].includes(run.status);
+
+export function heading(run, refresh) {
+  const isFinal = FINAL.includes(run.status);
+  const offer = (text, action, isOff) => button(text, () => action(run, refresh), isOff);
+  return [
+    h("div", {},
+      h("div.headline", {}, h("h1", {}, run.id), badge(run.status), run.cancelling && badge("cancel requested")),
+      h("p.facts", {},
+        h("a", { href: listLink({ machine: run.machine }) }, run.machine),
+        h("span", {}, "started ", moment(run.created)),
+        hasEnded(run) && h("span", {}, `${run.status} `, moment(run.updated)),
+        run.parent && h("span", {}, "child of ", h("a", { href: runLink(run.parent) }, run.parent)))),
+    h("div.actions", {},
+      offer("Signal", actions.signal, isFinal),
+      offer("Retry", actions.retry, !run.can_retry),
+      run.cancelling ? offer("Force cancel", actions.force) : offer("Cancel", actions.cancel, isFinal)),
+  ];
+}
+
+export function reasons(status, reason, states) {
+  if (!reason && !states.length) return null;
+  const line = (state) =>
+    h("li", { key: state.name }, dot(state.status), h("code", {}, state.name), " ",
+      state.waits_for ? `${state.status === "failed" ? "failed with" : "waits for"} ${state.waits_for}` : "is running");
+  return h("section.reason", { "data-status": status, "aria-label": "Reason" },
+    h("h2", {}, HEADLINES[status] ?? "Worth knowing"),
+    h("p", {}, reason),
+    states.length > 0 &&
+      h("details", {}, h("summary", {}, "Unfinished states"), h("ul", {}, states.map(line)),
+        h("small", {}, `At most ${MOST_STATES} are listed, with a few branches of each fork. The history has them all.`)));
+}

@@ -1,0 +1,52 @@
+// Keeping a page up to date, and saying so when it is not.
+
+import { fill } from "./dom.js";
+import { moment } from "./format.js";
+
+const POLL_MILLISECONDS = 1000;
+const SLOW_MILLISECONDS = 4000;
+
+/** Call `refresh` now and then regularly, one call at a time, until the visit ends. Gives a way to call it early. */
+export function poll({ signal, drawn }, refresh) {
+  let wake, answered, said;
+  let wanted = true;
+
+  function warn(trouble) {
+    if (signal.aborted || trouble === said) return;
+    said = trouble;
+    fill(document.getElementById("trouble"), trouble, trouble && answered && [" This page is from ", moment(answered), "."]);
+  }
+
+  async function once() {
+    const slow = setTimeout(warn, SLOW_MILLISECONDS, "The server is slow to answer.");
+    try {
+      await refresh();
+      answered = Date.now() / 1000;
+      warn("");
+      drawn();
+    } catch (error) {
+      warn(error.message);
+    }
+    clearTimeout(slow);
+  }
+
+  (async () => {
+    while (!signal.aborted) {
+      const began = performance.now();
+      if (wanted || !document.hidden) {
+        wanted = false;
+        await once();
+      }
+      if (wanted) continue;
+      // A slow answer earns the server a longer rest.
+      await new Promise((resolve) => {
+        wake = resolve;
+        setTimeout(resolve, Math.min(Math.max(POLL_MILLISECONDS, 2 * (performance.now() - began)), SLOW_MILLISECONDS));
+      });
+    }
+  })();
+  return () => {
+    wanted = true;
+    wake?.();
+  };
+}
