@@ -83,8 +83,8 @@ def _print_faults(id: str, faults: Faults, everything: bool) -> None:
         table(rows, "  ")
         if rest := count - len(rows):
             _rest(f"and {rest:,} more", id, "show {} --all")
-    if faults.lacks_caught and faults.entries:
-        _rest("errors that were caught earlier are not listed", id, "history {}")
+    if faults.lacks_caught:
+        _rest("earlier errors that the run got over are not listed", id, "history {}")
     # A fork's branches mostly fail in one way, so one traceback stands for all that pass through the same lines.
     ways: dict[tuple[str, str], Fault] = {}
     for fault in faults.entries:

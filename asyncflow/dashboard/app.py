@@ -29,7 +29,7 @@ from asyncflow.stores.protocol import Row, Status
 T = TypeVar("T")
 
 PAGE = 50
-_ROWS = 25
+_ROWS = {"faults": 25, "children": 10, "events": 25}
 """Of each list on a run's page."""
 _STATIC = Path(__file__).with_name("static")
 _LISTED = ("number", "id", "machine", "status", "created", "updated", "due")
@@ -147,10 +147,10 @@ class Dashboard(Starlette):
     async def _run(self, request: Request) -> Response:
         view, inspector = _query(request, _View), self._inspector
         report, selected = await inspector.report(view.id), view.state and await inspector.state(view.id, view.state)
-        faults = await inspector.faults(view.id, view.faults, _ROWS)
+        faults = await inspector.faults(view.id, view.faults, _ROWS["faults"])
         parts = {
             "faults": attrs.asdict(attrs.evolve(faults, entries=[_brief(fault) for fault in faults.entries])),
-            "children": attrs.asdict(await inspector.children(view.id, view.children, _ROWS)),
+            "children": attrs.asdict(await inspector.children(view.id, view.children, _ROWS["children"])),
             "selected": attrs.asdict(selected) if selected else None,
         }
         return _json(attrs.asdict(report) | parts | {"outcomes": OUTCOMES, "kinds": KINDS, "rows": _ROWS})
@@ -162,7 +162,7 @@ class Dashboard(Starlette):
         backwards = wanted.after is None
         state = wanted.state and wanted.state.strip()
         found = await search(
-            run, wanted.before if backwards else wanted.after, backwards, _ROWS, state or None, wanted.kind
+            run, wanted.before if backwards else wanted.after, backwards, _ROWS["events"], state or None, wanted.kind
         )
         return _json({"events": [*map(_event, found.events)], "oldest": found.oldest, "newest": found.newest})
 

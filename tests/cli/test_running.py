@@ -121,6 +121,31 @@ def test_show_and_history_give_values_to_scripts(cli, folder):
     assert [event["seq"] for event in events] == list(range(3, shown["events"] + 1))
 
 
+LOSSY = """
+from asyncflow import Machine, fork
+
+lossy = Machine("lossy")
+
+@lossy.task
+async def parse(name: str) -> None:
+    raise ValueError(f"cannot read {name}")
+
+@lossy.state
+async def read() -> None:
+    await fork(parse, [f"file{number}" for number in range(30)], return_exceptions=True)
+"""
+
+
+def test_show_lists_lost_branches_with_their_items_and_leads_to_the_rest(cli, folder):
+    (folder / "lossy.py").write_text(LOSSY)
+    cli("run", "lossy", "--id", "a")
+    brief = cli("show", "a").out
+    assert "errors: 30 failed" in brief and "and 5 more; see asyncflow show a --all" in brief
+    assert brief.count("Traceback") == 1
+    assert '"file29"  ValueError: cannot read file29' in cli("show", "a", "--all").out
+    assert {each["item"] for each in cli("show", "a", "--json").json["failures"]} == {f"file{n}" for n in range(30)}
+
+
 def test_graph(cli, folder):
     assert cli("graph", "flows:fragile").out.split("\n    ") == [
         "flowchart LR",

@@ -177,4 +177,7 @@ async def second(_, __) -> None:
 @budding.state(needs=(second,))
 async def last(_) -> None:
     await child(echo, 2, id="shoot")
-    await wait("never")
+    try:
+        await wait("never")
+    finally:
+        await wait("goodbye")

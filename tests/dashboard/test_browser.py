@@ -177,8 +177,27 @@ async def a_mistyped_signal_is_questioned(page, address):
     await expect(page.get_by_label("Reason")).to_contain_text("nothing has consumed the signal 'aproval'")
 
 
+async def a_cancel_that_does_not_end_can_be_forced(page, address):
+    await page.goto(f"{address}/#run=buds")
+    await press(page, "Cancel")
+    await press(page, "Cancel the run")
+    await expect(page.locator(".headline .badge")).to_have_text(["waiting", "cancel requested"])
+    await press(page, "Force cancel")
+    await press(page, "End the run")
+    await expect(page.locator(".headline .badge")).to_have_text(["cancelled"])
+
+
+async def a_frozen_server_is_noticed(page, address):
+    await page.clock.install()
+    await page.route("**/api/runs?*", lambda route: None)
+    async with page.expect_request("**/api/runs?*"):
+        await page.goto(f"{address}/#status=waiting")
+    await page.clock.fast_forward(5000)
+    await expect(page.get_by_role("status")).to_have_text("The server is slow to answer.")
+
+
 async def nothing_is_off_a_phone(page, address):
-    overflowing = """() => [...document.querySelectorAll("main :is(td, .badge, summary, input, select, .actions *)")]
+    overflowing = """() => [...document.querySelectorAll("td, .badge, summary, input, select, button")]
         .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)"""
     await page.set_viewport_size({"width": 360, "height": 740})
     for place, part in ("status=failed", "td.id"), ("run=docs", ".kind"):
@@ -200,4 +219,6 @@ async def test_a_tour_by_keyboard_and_on_a_phone(runtime, address):
         await failed_branches_are_a_table(page, address)
         await focus_and_selection_outlast_growth(page, address, runtime)
         await a_mistyped_signal_is_questioned(page, address)
+        await a_cancel_that_does_not_end_can_be_forced(page, address)
         await nothing_is_off_a_phone(page, address)
+        await a_frozen_server_is_noticed(page, address)

@@ -2,7 +2,9 @@
 
 import { h } from "./dom.js";
 
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
+const PARTS = { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+const THIS_YEAR = new Intl.DateTimeFormat(undefined, PARTS);
+const ANY_YEAR = new Intl.DateTimeFormat(undefined, { ...PARTS, year: "numeric" });
 
 export const number = (value) => value.toLocaleString();
 
@@ -18,5 +20,6 @@ export function duration(seconds) {
 
 export function moment(seconds) {
   const date = new Date(seconds * 1000);
-  return h("time", { datetime: date.toISOString(), title: date.toISOString() }, MOMENT.format(date));
+  const format = date.getFullYear() === new Date().getFullYear() ? THIS_YEAR : ANY_YEAR;
+  return h("time", { datetime: date.toISOString(), title: date.toISOString() }, format.format(date));
 }

@@ -36,7 +36,7 @@ export function historyCard(id, refresh) {
   const kind = region("select", (kinds) => [h("option", { value: "" }, "Any kind"), kinds.map((each) => h("option", {}, each))],
     { "aria-label": "Kind", onchange: () => turn({}) });
   const go = () => jump.valueAsNumber >= 1 && turn({ before: Math.floor(Math.min(jump.valueAsNumber, 1e15)) + 1 });
-  const jump = field("Go to event", { type: "number", min: 1, onchange: go });
+  const jump = field("Go to event", { type: "number", min: 1, placeholder: "Go to #", onchange: go });
 
   const element = card("History", h("div.controls", {}, state, states, kind, jump), page);
   element.search = (filter) => {

@@ -46,7 +46,7 @@ export function runPage({ run: id }, visit) {
     why.show(run.status, run.reason, run.states);
     faults.show(run);
     graph.show(run.graph, run.undrawn, selected);
-    offspring.show(run.children, run.rows);
+    offspring.show(run.children, run.rows.children);
     lanes.show(run.graph, run.created, end);
     span.show(end - run.created);
     shown.show(run, selected);

@@ -18,7 +18,7 @@ export function beginVisit() {
     signal,
     drawn() {
       if (!place || signal.aborted) return;
-      if (document.activeElement === document.body) {
+      if (document.activeElement.matches("body, main")) {
         (document.getElementById(place.focus) ?? document.querySelector("main")).focus({ preventScroll: true });
       }
       scrollTo(0, place.top);
