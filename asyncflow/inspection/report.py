@@ -69,7 +69,7 @@ def report_of(digest: Digest, description: Description, outside: Outside, codec:
     given = state.first[INPUT].value if INPUT in state.first else None
     cancelling = not is_over and (state.cancelled or outside.is_asked_to_stop)
     is_blocked = description.status == "blocked" or outside.has_blocked_task
-    can_retry = not (is_over or cancelling) and (is_blocked or bool(state.failed))
+    can_retry = not is_over and (is_blocked or (bool(state.failed) and not cancelling))
     return Report(
         description.id,
         description.machine,

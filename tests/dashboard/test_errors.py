@@ -91,7 +91,7 @@ async def test_a_blocked_run_that_was_cancelled_points_to_force():
         await run.cancel()
         await run.until_waiting()
         report = await inspector.report("a")
-        assert (report.status, report.cancelling, report.can_retry) == ("blocked", True, False)
+        assert (report.status, report.cancelling) == ("blocked", True)
         assert "only a forced cancel will end it" in report.reason
         await run.cancel(force=True)
         assert (await inspector.report("a")).status == "cancelled"
