@@ -44,6 +44,7 @@ from asyncflow.machine.functions import (
     timeout,
     wait,
 )
+from asyncflow.machine.limit import Limit
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.task import Task
 from asyncflow.reactors import (
@@ -55,7 +56,7 @@ from asyncflow.reactors import (
     SimpleStream,
     Stream,
 )
-from asyncflow.retry import Retry
+from asyncflow.retry import Retry, RetryAfter
 from asyncflow.runtime.runtime import Runtime
 from asyncflow.runtime.schedules import Schedule
 
@@ -73,6 +74,7 @@ __all__ = [
     "HistorySource",
     "IncompleteHistory",
     "LazyReactor",
+    "Limit",
     "LogContext",
     "Machine",
     "PoolError",
@@ -82,6 +84,7 @@ __all__ = [
     "ReadFirstPage",
     "ReplayMismatch",
     "Retry",
+    "RetryAfter",
     "Run",
     "RunCancelled",
     "RunConflict",

@@ -18,6 +18,7 @@ from asyncflow.core.records import Started
 from asyncflow.errors import UsageError
 from asyncflow.machine.machine import Machine
 from asyncflow.stores import from_url
+from asyncflow.stores.priorities import HIGHEST, LOWEST
 from asyncflow.stores.protocol import Status, Store
 from asyncflow.tuning import DEFAULT, Tuning
 
@@ -118,24 +119,31 @@ class Client:
         id: str | None = None,
         delay: Duration | datetime | None = None,
         *,
+        priority: int = 0,
         connection: object = None,
     ) -> Run[Out]:
         """Store a new run and give its handle. An id that has this machine and input already gives that run.
 
+        A run of a higher `priority` is claimed first, and goes first at limits. Its children inherit that.
         With the application's own PostgreSQL `connection`, the run is stored when its transaction commits.
         """
         name, data, plan = self.catalogue.prepare(machine, input)
+        if type(priority) is not int or not LOWEST <= priority <= HIGHEST:
+            raise ValueError(f"priority must be a whole number from {LOWEST} to {HIGHEST}, not {priority!r}")
         nonce = fresh_id()
         id = nonce if id is None else check_name(id, "a run's id")
         at = None if delay is None else moment(delay, self._clock.time(), "delay")
         ours = await self.connection()
         within = None if connection is None else ours.store.within(connection)
-        await ours.start(id, Started(name, data, plan is not None, nonce, at), plan, within)
+        started = Started(name, data, plan is not None, nonce, at, priority=priority)
+        await ours.start(id, started, plan, within)
         return Run(self.connection, id, plan, ours.codec)
 
-    async def run(self, machine: Machine[In, Out] | str, input: In | None = None, id: str | None = None) -> Out:
+    async def run(
+        self, machine: Machine[In, Out] | str, input: In | None = None, id: str | None = None, *, priority: int = 0
+    ) -> Out:
         """Start a run and wait for its result."""
-        return await (await self.start(machine, input, id)).result()
+        return await (await self.start(machine, input, id, priority=priority)).result()
 
     async def get(self, id: str, machine: Machine[Any, Out] | None = None) -> Run[Out]:
         """The run with that id. `machine` gives its result a type, where this client has not met it yet."""

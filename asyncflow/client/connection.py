@@ -20,6 +20,7 @@ from asyncflow.history.reader import Reader
 from asyncflow.history.restore import catch_up, from_checkpoint
 from asyncflow.machine.plan import Plan
 from asyncflow.stores.protocol import ENDED, UNLISTED, Batch, Create, Row, Send, Store, Transaction
+from asyncflow.stores.turns import Queueing
 from asyncflow.tuning import Tuning
 
 Claim = tuple[Plan, Callable[[Create, list[r.Record]], None]]
@@ -111,6 +112,9 @@ class Connection:
             del waiting[_MOST_LOOKS:]
         return blocked
 
+    async def queueing(self, row: Row) -> list[Queueing]:
+        return [] if row.status in ENDED else await self.store.queueing(row.id)
+
     async def state(self, row: Row) -> RunState:
         checkpoint = await self.store.checkpoint(row.id) if row.checkpoint else None
         return await catch_up(await from_checkpoint(checkpoint), self.reader(row.id), row.seq)
@@ -149,6 +153,7 @@ class Connection:
         batch = Batch(1, len(records), self.clock.time(), r.pack([r.encode(record) for record in records]))
         # Epochs start from the time, so the owner of a purged run cannot write to a new one of the same id.
         create = Create(id, started.machine, time.time_ns() // 1000, batch, "running", watcher=started.parent)
+        create.priority = started.priority
         if claim:
             create.owned = True
             return await self.committer.submit(create, len(batch.body), lambda: claim[1](create, records))

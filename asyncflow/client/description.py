@@ -1,6 +1,6 @@
 """Where a run stands, in plain words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 
@@ -13,6 +13,7 @@ from asyncflow.core.names import show
 from asyncflow.core.state import BRANCH, CHILD, FAILED, JOIN, OPEN, PENDING, WAIT, Node, RunState
 from asyncflow.machine.plan import Plan
 from asyncflow.stores.protocol import FINAL, UNLISTED, Mail, Row, Status
+from asyncflow.stores.turns import Queueing
 
 MOST_STATES = 100
 _MOST_BRANCHES = 5
@@ -94,7 +95,12 @@ def _waits_for(state: RunState, node: Node, now: float) -> str | None:
     return _listed(calls) if calls else None
 
 
-def _unfinished(state: RunState, now: float) -> Iterator[tuple[StateInfo, bool]]:
+def _in_queue(queueing: Queueing) -> str:
+    held = f", which is held by {_listed(queueing.holders)}" if queueing.holders else ""
+    return f"the limit {queueing.limit!r}{held}"
+
+
+def _unfinished(state: RunState, now: float, queues: Mapping[str, Queueing]) -> Iterator[tuple[StateInfo, bool]]:
     """Each state, and whether it is a cause of waiting rather than a caller of one."""
     top = sorted(state.top_level(), key=lambda node: node.status == PENDING)
     stack = top[::-1]
@@ -118,6 +124,10 @@ def _unfinished(state: RunState, now: float) -> Iterator[tuple[StateInfo, bool]]
                 if child.status == OPEN or (child.kind == BRANCH and child.failure)
             ]
             waits_for = _waits_for(state, node, now)
+            if node.path in queues:
+                beneath, waits_for = [], _in_queue(queues[node.path])
+            if node.kind == JOIN and queues:  # so that the few branches that are shown include one that waits
+                beneath.sort(key=lambda branch: not next(iter(queues)).startswith(branch.path))
             info = StateInfo(name, "waiting" if waits_for else "running", waits_for, node.failures)
             yield info, node.kind == JOIN or not beneath
             stack += reversed(beneath[: _MOST_BRANCHES if node.kind == JOIN else MOST_STATES])
@@ -135,14 +145,21 @@ def _unconsumed(state: RunState) -> list[str]:
 
 
 def describe(
-    row: Row, state: RunState, unread: list[Mail], plan: Plan | None, now: float, blocked: Sequence[Row] = ()
+    row: Row,
+    state: RunState,
+    unread: list[Mail],
+    plan: Plan | None,
+    now: float,
+    blocked: Sequence[Row] = (),
+    queueing: Sequence[Queueing] = (),
 ) -> Description:
     """`plan` is today's code for the run's machine, where no worker but the caller could take the run.
 
-    `blocked` are runs that it waits for.
+    `blocked` are runs that it waits for, and `queueing` the limits.
     """
     status = status_now(row, now)
-    unfinished = [] if status in FINAL else list(islice(_unfinished(state, now), MOST_STATES))
+    queues = {each.path: each for each in queueing}
+    unfinished = [] if status in FINAL else list(islice(_unfinished(state, now, queues), MOST_STATES))
     mail = [r.decode(each.body) for each in unread if each.body]
     signals = _unconsumed(state) + [each.event for each in mail if isinstance(each, r.Signalled)]
     reasons = [str(info) for info, cause in unfinished if cause][:_MOST_NAMES]

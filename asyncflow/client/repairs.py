@@ -12,6 +12,7 @@ from asyncflow.history.restore import catch_up
 from asyncflow.history.rounds import EarlierRounds
 from asyncflow.machine.plan import Plan
 from asyncflow.stores.protocol import FINAL, UNLISTED, Append, Batch, Row, Status
+from asyncflow.stores.turns import Turns
 
 _VERBS = {r.Retried: "retried", r.Rewound: "rewound", r.Resumed: "resumed"}
 _ALL_MAIL = 2**31 - 1
@@ -39,6 +40,8 @@ async def append_seized(
     batches = [Batch(row.seq + 1, len(records), connection.clock.time(), r.pack([*map(r.encode, records)]))]
     reason, due = row.reason if status == row.status else None, None if status in FINAL else 0.0
     append = Append(row.id, row.epoch, row.seq, batches if records else [], status, reason, True, due, void)
+    if records and status in FINAL:
+        append.turns = Turns(ends_all=True)
     return await connection.committer.submit(append, 0, connection.poll_soon)
 
 

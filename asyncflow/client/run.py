@@ -147,7 +147,8 @@ class Run(Generic[Out]):
             if row.status not in ("blocked", "cancelled"):
                 raise
             state = RunState()  # the reason says what is wrong with it
-        return describe(row, state, unread, hosted, connection.clock.time(), await connection.blocked_beneath(row))
+        blocked, queueing = await connection.blocked_beneath(row), await connection.queueing(row)
+        return describe(row, state, unread, hosted, connection.clock.time(), blocked, queueing)
 
     async def failures(self) -> AsyncIterator[TaskFailed]:
         """The root cause of each branch or state that `retry()` would redo, with the branch's `.item` or None."""

@@ -43,6 +43,7 @@ def apply(state: RunState, record: r.Record) -> None:
 def _started(state: RunState, record: r.Started) -> None:
     state.machine, state.nonce, state.start_at = record.machine, record.nonce, record.at
     state.parent, state.trace = record.parent, record.trace
+    state.priority, state.held = record.priority, record.held
     events.raise_event(state, INPUT, Occurrence(state.seq, record.input, checked=record.checked))
 
 
@@ -220,8 +221,8 @@ def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
 
 def _retrying(state: RunState, record: r.Retrying) -> None:
     node = state.nodes[record.path]
-    node.failures += 1
-    node.failure, node.due = record.failure, record.due
+    node.failures += not record.free
+    node.failure, node.due, node.retried = record.failure, record.due, state.seq
     for path in record.reopen:
         reopening.reopen(state, state.nodes[path])
     tree.release(state, node, record.handling)

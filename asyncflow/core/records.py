@@ -90,6 +90,9 @@ class Started(Stored, tag="started"):
     at: float | None = None
     parent: str | None = None
     trace: dict[str, str] | None = None
+    priority: int = 0
+    held: tuple[int, ...] = ()
+    """The gates of limits that the callers of a child run hold, once for each."""
 
 
 class Declared(Stored, tag="declared"):
@@ -194,6 +197,8 @@ class Retrying(Stored, tag="retrying"):
     task: str = ""
     handling: tuple[str, ...] = ()
     """Calls that were made on account of the failure, and which the next attempt therefore need not make."""
+    free: bool = False
+    """It asked for the pause, which costs it no attempt."""
 
 
 class Failed(Stored, tag="failed"):

@@ -102,6 +102,8 @@ class Node(Stored):
     """When calls of its were last forgotten or set aside. Those made since have other idempotency keys."""
     heard: dict[str, int] | None = None
     """In place of what its earlier rounds consumed: when each source raised the latest of those events."""
+    retried: int = 0
+    """When an attempt last ended that another was to follow."""
 
     @property
     def runs_a_task(self) -> bool:
@@ -141,6 +143,8 @@ class RunState(msgspec.Struct):
     start_at: float | None = None
     parent: str | None = None
     trace: dict[str, str] | None = None
+    priority: int = 0
+    held: tuple[int, ...] = ()
     origin: Origin | None = None
     exported: Growth | None = None
     """Growth that belongs to the origin."""

@@ -52,6 +52,13 @@ class Plan:
         validation.check_skips(machine, graph, self._by_name)
         self.declared = Declared(tuple(graph.items()), machine.result.name if machine.result else None)
         self.has_conditions = any(state.when is not None for state in machine.states.values())
+        self.first_with_places = [
+            name
+            for name, needs in graph.items()
+            if set(needs) <= {INPUT} and any(limit.at_once for limit in machine.tasks[name].limits)
+            if machine.tasks[name].task_list in (None, machine.task_list)
+        ]
+        """The states that begin a run and need a place under a limit. Runs get those in the order of their claims."""
         self._consumers: dict[str, list[tuple[Signature, int]]] = {}
         for name, needs in graph.items():
             for slot, need in enumerate(needs):

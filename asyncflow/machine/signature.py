@@ -34,7 +34,7 @@ class Signature:
         """What the task is called in the histories of the machine that uses it."""
         self.override(task.fn)
         self.retry, self.timeout, self.task_list = task.retry, task.timeout, task.task_list
-        self.gated = bool(task.limit or task.rate)
+        self.gated = bool(task.limits)
         self._inspected = task.parameters.signature
         self.doubt = "" if task.parameters.is_certain else _DOUBT
         """What to add to an error about its parameters."""

@@ -16,6 +16,7 @@ from asyncflow.errors import DefinitionError
 from asyncflow.machine import callables
 from asyncflow.machine.context import CONTEXT
 from asyncflow.machine.event import Event
+from asyncflow.machine.limit import Limit, as_limits, is_amount
 from asyncflow.machine.site import Site
 from asyncflow.machine.transaction import Begin, check_transaction, transact_plainly
 from asyncflow.retry import ExceptionTypes, Retry, exception_types
@@ -41,6 +42,7 @@ class TaskOptions(TypedDict, total=False):
     limit: int | None
     rate: float | None
     per: Callable[..., object] | None
+    limits: Iterable[Limit]
 
 
 ONE_INSTANCE = "register the method of one instance, as in `price = machine.task(pricer.price)`"
@@ -100,8 +102,8 @@ class Task(Generic[P, R]):
             self.transaction = check_transaction(options.get("transaction"), fn, self.pool)
             task_list = options.get("task_list")
             self.task_list = None if task_list is None else check_name(task_list, "task_list")
-            self.limit, self.rate, self.per = options.get("limit"), options.get("rate"), options.get("per")
-            self._check_limits()
+            own = self._own_limit(options.get("limit"), options.get("rate"), options.get("per"))
+            self.limits = (*own, *as_limits(options.get("limits", ())))
         except (TypeError, ValueError) as error:
             raise DefinitionError(f"task {name!r} of machine {machine.name!r}: {error}") from None
 
@@ -111,13 +113,14 @@ class Task(Generic[P, R]):
             return None
         return next(iter(callables.signature_of(self.fn).parameters.values()), None)
 
-    def _check_limits(self) -> None:
-        if self.limit is not None:
-            at_least_one(self.limit, "limit")
-        if self.rate is not None and not (type(self.rate) in (int, float) and self.rate > 0):
-            raise ValueError(f"rate must be a number of starts a second, above zero, not {self.rate!r}")
-        if self.per is not None and not (callable(self.per) and (self.limit or self.rate)):
+    def _own_limit(self, limit: int | None, rate: float | None, per: Callable[..., object] | None) -> list[Limit]:
+        if limit is not None:
+            at_least_one(limit, "limit")
+        if rate is not None and not (is_amount(rate) and rate > 0):
+            raise ValueError(f"rate must be a number of starts a second, above zero, not {rate!r}")
+        if per is not None and not (callable(per) and (limit or rate)):
             raise TypeError("per must be a function of the task's arguments, and needs a limit or a rate")
+        return [Limit(f"{self.machine.name}/{self.name}", at_once=limit, rate=rate, per=per)] if limit or rate else []
 
     def __repr__(self) -> str:
         return f"<task {self.name!r} of machine {self.machine.name!r}>"

@@ -29,11 +29,11 @@ Order = Literal["last", "first", "in line"]
 
 
 class Bound(msgspec.Struct, frozen=True, gc=False):
-    """One half of a limit: `size` places, or a bucket of that size which fills at `rate`. With no size, all pass."""
+    """One half of a limit: `size` places, or a bucket of that size which fills at `rate`."""
 
     limit: str
     paces: bool
-    size: float | None
+    size: float
     rate: float | None = None
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from asyncflow import Machine, fork, sleep
+from asyncflow import Machine, fork, now, sleep
 from asyncflow.testing import VirtualClock
 from tests.support import eventually
 
@@ -13,9 +13,9 @@ async def test_a_limit_holds_across_runs_and_through_durable_waits(start, park_a
 
     @m.task(limit=2)
     async def use(_: int) -> None:
-        began = clock.time()
+        began = await now()
         await sleep(3600)
-        spans.append((began, clock.time()))
+        spans.append((began, await now()))
 
     @m.state
     async def main() -> None:
@@ -24,7 +24,7 @@ async def test_a_limit_holds_across_runs_and_through_durable_waits(start, park_a
     runtime = await start(m, clock=clock, park_after=park_after)
     await asyncio.gather(*[run.result() for run in [await runtime.start(m) for _ in range(3)]])
     assert list(Counter(spans).values()) == [2, 2, 2]
-    assert {end - began for began, end in spans} == {3600}
+    assert {(end - began).total_seconds() for began, end in spans} == {3600}
 
 
 async def test_a_rate_spaces_starts_for_each_key(start):

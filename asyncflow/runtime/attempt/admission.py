@@ -1,6 +1,6 @@
 """What an attempt must have before its code runs, always taken in this order:
 
-1. its task's `limit` and `rate`, which it awaits without holding anything else;
+1. its turn at its task's limits (`turn.py`), which it awaits without holding anything else;
 2. a place in its pool, unless it runs on the loop, once any thread of an earlier try at the same work has ended;
 3. one of the worker's `concurrency` slots;
 4. and then the clock of its `timeout` starts.
@@ -25,7 +25,6 @@ import msgspec
 from asyncflow.machine.signature import Signature
 from asyncflow.reactors.engine import Slot
 from asyncflow.runtime.run.run import OwnedRun
-from asyncflow.runtime.shared.limits import Gate
 from asyncflow.runtime.shared.services import SLOT_RANKS
 from asyncflow.runtime.shared.time_limits import TimeLimit
 
@@ -41,9 +40,7 @@ class Admission(msgspec.Struct, eq=False):
     in_fork: bool
     pool_slot: Slot | None = None
     time_limit: TimeLimit | None = None
-    waits_for_limit: bool = False
     waits_for_slot: bool = False
-    _gate: Gate | None = None
     _awaiting: int = 0
     """How many durable calls the attempt's tasks await."""
     _has_slot: bool = False
@@ -64,10 +61,8 @@ class Admission(msgspec.Struct, eq=False):
                 self._has_slot = self._run.services.slots.take()
         return self._has_slot
 
-    async def enter(self, limit_key: Callable[[], bytes], work: Callable[[], str]) -> None:
+    async def enter(self, work: Callable[[], str]) -> None:
         """`work` gives the attempt's idempotency key."""
-        if self._signature.gated:
-            await self._pass_gate(limit_key())
         if not self._signature.on_loop and (thread := self._run.services.pools.lingering_at(work)):
             await asyncio.shield(thread)
         await self._take_slots(self._lender)
@@ -76,25 +71,6 @@ class Admission(msgspec.Struct, eq=False):
         """It will not begin for a while."""
         if self._lender is not None:
             self._lender.return_spare()
-
-    async def _pass_gate(self, key: bytes) -> None:
-        """A run stays in memory while it queues for a limit or counts against one."""
-        run, task = self._run, self._signature.task
-        gate = run.services.gates.of(task, key, task.limit, task.rate)
-        self.waits_for_limit = True
-        run.pin()
-        if gate.is_full:
-            self.decline_loan()
-        try:
-            await gate.enter()
-            self._gate = gate
-        finally:
-            self.waits_for_limit = False
-            if self._gate is None:
-                run.unpin()
-            run.wake(urgent=True)
-        if task.limit is None:
-            self.leave_gate()
 
     @property
     def lacks_slots(self) -> bool:
@@ -225,7 +201,7 @@ class Admission(msgspec.Struct, eq=False):
         return True
 
     def end(self) -> None:
-        """Its code has ended. It counts against its limit until its calls have too."""
+        """Its code has ended."""
         self._is_over = True
         if self.time_limit is not None:
             self.time_limit.stop()
@@ -247,11 +223,3 @@ class Admission(msgspec.Struct, eq=False):
                 lender._keep()
             else:
                 lender._has_spare = True
-
-    def leave_gate(self, work: Callable[[], str] | None = None) -> None:
-        """With `work`, the place is kept until any thread that is still at that work has ended."""
-        if (gate := self._gate) is not None:
-            thread = work and self._run.services.pools.lingering_at(work)
-            thread.add_done_callback(lambda _: gate.leave()) if thread else gate.leave()
-            self._gate = None
-            self._run.unpin()

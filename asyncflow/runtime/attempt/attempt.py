@@ -32,9 +32,10 @@ from asyncflow.runtime.attempt.arguments import Refused
 from asyncflow.runtime.attempt.cancellation import Cancellation
 from asyncflow.runtime.attempt.portable import call_in
 from asyncflow.runtime.attempt.scope import Operations, Scope
+from asyncflow.runtime.attempt.turn import Turn, gates_of, give_back
 from asyncflow.runtime.run.run import OwnedRun
 from asyncflow.runtime.shared.decoding import LARGE_BYTES
-from asyncflow.runtime.shared.introspection import awaited_by, is_locked_out
+from asyncflow.runtime.shared.introspection import is_locked_out
 
 
 class Phase(enum.IntEnum):
@@ -57,6 +58,7 @@ Ended = Callable[[Node, r.Record | None], None]
 
 class Attempt(Scope):
     seat: Admission
+    _turn: Turn | None = None
 
     def __init__(
         self,
@@ -95,19 +97,20 @@ class Attempt(Scope):
         self.phase = QUEUED
         value = error = observed = None
         try:
-            goes_on = node.failures or node.cancelled or (node.round and (node.parent or node.looped is not None))
+            goes_on = (
+                node.failures
+                or node.retried
+                or node.cancelled
+                or (node.round and (node.parent or node.looped is not None))
+            )
             if goes_on or services.committer.queued > services.tuning.queue_bytes:
                 await self._prepare()
             if node.kind == STATE and arguments.complete(run, node, signature):
                 await run.journal.durable()
-            if (self._shared and sum(map(len, self._shared)) > LARGE_BYTES) or not admission.enter_at_once():
-                await admission.enter(self._limit_key, self._key_of_work)
-                if self._shared and (size := sum(map(len, self._shared))) > LARGE_BYTES:
-                    await services.decoding.turn(size)
-                if self._should_stand_down():
-                    admission.end()
-                    admission.leave_gate()
-                    return self._settle(None)
+            is_heavy = self._shared and sum(map(len, self._shared)) > LARGE_BYTES
+            if (is_heavy or not admission.enter_at_once()) and not await self._queue():
+                admission.end()
+                return self._settle(None)
             if time.monotonic() > run.trusted_until:
                 await run.permit(node, self._arguments)
             self.phase = RUNNING
@@ -149,15 +152,26 @@ class Attempt(Scope):
         finally:
             # The first refers to this frame, and the others to this attempt.
             error = calls = self.task = self.calls = self.pending = None
-            if signature.gated:
-                admission.leave_gate(self._key_of_work)
+
+    async def _queue(self) -> bool:
+        """False if it stands down instead of beginning."""
+        run, admission, stands_down = self.run, self.seat, self._should_stand_down
+        if self.signature.gated and not run.is_rehearsal:
+            gates = gates_of(run, self.signature, self._arguments)
+            self._turn = Turn(run, self.node, gates, admission.decline_loan)
+            if not await self._turn.wait(stands_down):
+                return False
+        await admission.enter(self._key_of_work)
+        if self._shared and (size := sum(map(len, self._shared))) > LARGE_BYTES:
+            await run.services.decoding.turn(size)
+        return not stands_down() if self._turn is None else await self._turn.keep_to_rates(stands_down)
 
     async def _prepare(self) -> None:
         run, node = self.run, self.node
         early = node.due is not None and node.due > run.services.clock.time()
         if node.cancelled and not node.interrupted and (early or not node.children):
             raise asyncio.CancelledError  # no code of its was in progress, so there is nothing to clean up
-        if node.parent or node.failures or node.looped is not None:
+        if node.parent or node.failures or node.retried or node.looped is not None:
             await run.journal.durable()
         if not node.cancelled and (early or (run.services.draining and node.looped is not None and not node.children)):
             self.phase = PAUSED
@@ -174,12 +188,6 @@ class Attempt(Scope):
 
     def _key_of_work(self) -> str:
         return self.idempotency_key
-
-    def _limit_key(self) -> bytes:
-        if (per := self.signature.task.per) is None:
-            return b""
-        bound = self.signature.bind(*self._arguments())
-        return self.run.services.codec.loose(per(*bound.args, **bound.kwargs))
 
     def _should_stand_down(self) -> bool:
         node = self.node
@@ -232,6 +240,8 @@ class Attempt(Scope):
         record = policy.failure(run.state, self.node, run.plan, self.signature, ending, now)
         if isinstance(record, r.Retrying):
             message = "run %r: state %r failed with %s, and is tried again in %.3g s"
+            if record.free and self._turn is not None:
+                self._turn.close_rates(record.due)
             log.info(message, run.id, self.state, record.failure.type, record.due - now)
         return record
 
@@ -246,6 +256,8 @@ class Attempt(Scope):
         else:
             goes_on = type(record) is r.Retrying or type(record) is r.Looped
             self.run.record(record, self.node, self._start_next if goes_on else self._ended)
+        if self.run.tickets is not None:
+            give_back(self.run, self.node, record, self.run.services.pools.lingering_at(self._key_of_work))
 
     def _start_next(self, node: Node, record: r.Record) -> None:
         run = self.run
@@ -275,8 +287,8 @@ class Attempt(Scope):
             self.task.cancel()
 
     def is_idle(self) -> bool:
-        if self.seat.waits_for_limit:
-            return (awaited := awaited_by(self.task)) is not None and not awaited.done()
+        if self.phase is QUEUED and self._turn is not None:
+            return self._turn.is_waiting
         if self.phase is PAUSED:
             return self.run.timers.is_paused(self.node.path)
         owed_a_cancel = self._cancellation is not None and self._cancellation.is_overdue_soon

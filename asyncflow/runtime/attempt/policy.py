@@ -13,6 +13,7 @@ from asyncflow.errors import EncodingError, Skip, UsageError
 from asyncflow.machine.functions import Again
 from asyncflow.machine.plan import Plan
 from asyncflow.machine.signature import Signature
+from asyncflow.retry import RetryAfter
 from asyncflow.runtime.attempt.aftermath import Aftermath
 from asyncflow.runtime.replay import failures
 
@@ -78,14 +79,22 @@ def failure(state: RunState, node: Node, plan: Plan, signature: Signature, endin
     aftermath = aftermath_of(failures.related(error))
     # A cancel that has not reached it yet costs it no attempts, as a repair of its caller may go on with it.
     is_final |= aftermath.passed_on or bool(node.interrupted)
-    is_final |= any(isinstance(each, task.raises) for each in failures.leaves(error))
-    pause = None if is_final or signature.retry is None else signature.retry.pause(error, node.failures + 1)
-    if pause is not None:
+    leaves = list(failures.leaves(error))
+    asked = [moment(each.delay, now, "delay") for each in leaves if isinstance(each, RetryAfter)]
+    due, is_free = None, len(asked) == len(leaves)
+    if is_free and not is_final:
+        due = max(asked)
+    elif not (is_final or signature.retry is None or any(isinstance(each, task.raises) for each in leaves)):
+        try:
+            due = None if (pause := signature.retry.pause(error, node.failures + 1)) is None else now + pause
+        except Exception as misfit:
+            stored.message += f" (not retried: the `on` of its Retry raised {type(misfit).__name__}: {misfit})"
+    if due is not None:
         # A policy replays the failures of calls, and so the handling of them. Only its own error may not come again.
         own = aftermath_of(failures.related(error, replayed=False))
         if own.compensation is None:
             released = {*aftermath.harmless_answers(), *(() if own.replays_its_way_out() else own.released())}
-            return r.Retrying(node.path, stored, now + pause, own.reopen(), ending.tag, tuple(sorted(released)))
+            return r.Retrying(node.path, stored, due, own.reopen(), ending.tag, tuple(sorted(released)), is_free)
         stored.message += (
             f" (not retried: while handling this it called {own.compensation.task!r}, which may have undone "
             f"its earlier calls; if it undoes nothing, mark it harmless=True)"

@@ -141,8 +141,7 @@ class ChildRun:
         if not self._watching:
             if cancelled and not await connection.store.get([id]):
                 return r.Stopped(node.path)
-            assert node.args is not None
-            started = r.Started(node.task, node.args[0], plan is not None, fresh_id(), None, self._run.id)
+            started = self._run.start_of(node, plan is not None, fresh_id())
             try:
                 created = await connection.start(id, started, plan)
                 if not created and node.child_id:

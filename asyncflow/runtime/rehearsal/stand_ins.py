@@ -73,5 +73,5 @@ class _NoPools(Pools):
 
 class Unlimited(Services):
     def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings) -> None:
-        super().__init__(connection, catalogue, attrs.evolve(settings, concurrency=sys.maxsize), limits=False)
+        super().__init__(connection, catalogue, attrs.evolve(settings, concurrency=sys.maxsize))
         self.pools, self.unwritten = _NoPools({}), cast(Unwritten, connection.store)

@@ -17,18 +17,30 @@ from asyncflow.client.committer import Committer
 from asyncflow.core.records import Record, encode, pack
 from asyncflow.runtime.shared.empty import NO_LIST
 from asyncflow.stores.protocol import FINAL, Append, Batch, Checkpoint, Status
+from asyncflow.stores.turns import Ask, Turns
 from asyncflow.waiting import resolve
 
 _BATCH_BYTES = 256 << 10
 _COPY_BYTES = 4096
 _CHECK_BYTES = 64 << 10
 
-_Field = Literal["read", "freed", "unwatched", "forgive"]
+_Field = Literal["turns", "read", "freed", "unwatched", "forgive"]
+
+
+def _as_turns(changes: list[tuple[str, Any]]) -> Turns:
+    turns = Turns()
+    for field, value in changes:
+        if isinstance(listed := getattr(turns, field), list):
+            listed.append(value)
+        else:
+            setattr(turns, field, value)
+    return turns
 
 
 class Owner(Protocol):
     def checkpoint_for(self, sealed: int, size: int) -> Checkpoint | None: ...
     def check_rest(self) -> None: ...
+    def on_turns_stored(self, turns: Turns) -> None: ...
     def on_drop(self, accepted: bool) -> None:
         """The run has been released, or a write was refused because it had been taken."""
 
@@ -125,11 +137,36 @@ class Journal:
         """Let the workers that have refused the run try it again."""
         self._ride("forgive", True)
 
+    def _turn(self, field: str, value: object) -> None:
+        self._ride("turns", (field, value))
+        self.flush()
+
+    def ask(self, ask: Ask) -> None:
+        self._turn("asks", ask)
+
+    def pause_gate(self, gate: int, until: float) -> None:
+        self._turn("pauses", (gate, until))
+
+    def end_ticket(self, id: int) -> None:
+        self._turn("ends", id)
+
+    def end_all_tickets(self) -> None:
+        self._turn("ends_all", True)
+
+    def expect_grants(self, count: int) -> None:
+        """For the commit that releases the run."""
+        self._turn("waiting", count)
+
     def folded_mail(self) -> set[int]:
         """What has been read but is still in the store, provided that no commit is in flight."""
         return {mail for _, field, mail in self._riders if field == "read"}
 
     # Waiting for the store.
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the store has yet to hear of its status."""
+        return self._has_news
 
     @property
     def is_awaited(self) -> bool:
@@ -201,7 +238,7 @@ class Journal:
             values.setdefault(field, []).append(value)
         del self._riders[:count]
         for field, each in values.items():
-            setattr(append, field, True if field == "forgive" else each)
+            setattr(append, field, True if field == "forgive" else _as_turns(each) if field == "turns" else each)
 
     def _take_batches(self, budget: int, most: int, now: float) -> tuple[list[Batch], int, int]:
         """With the last record in them, and their size."""
@@ -219,6 +256,8 @@ class Journal:
     def committed(self, append: Append, accepted: bool) -> None:
         if (owner := self._owner) is None:
             return
+        if append.turns is not None and accepted:
+            owner.on_turns_stored(append.turns)
         if not accepted or append.release:
             self.drop(accepted)
             return

@@ -35,12 +35,14 @@ from asyncflow.runtime.run.checkpoints import Checkpoints
 from asyncflow.runtime.run.journal import Journal
 from asyncflow.runtime.run.scheduler import Scheduler
 from asyncflow.runtime.run.standing import why_closed, why_waiting
+from asyncflow.runtime.run.tickets import Tickets
 from asyncflow.runtime.run.timers import START, Timers
 from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.run.windows import ForkWindows
 from asyncflow.runtime.shared.empty import NO_DICT
 from asyncflow.runtime.shared.services import Services
-from asyncflow.stores.protocol import Checkpoint, Status
+from asyncflow.stores.protocol import ENDED, Checkpoint, Status
+from asyncflow.stores.turns import Turns
 from asyncflow.waiting import Slots
 
 
@@ -111,8 +113,7 @@ class OwnedRun(abc.ABC):
         """It is LEAVING or GONE, and takes no more records."""
         self.completed_at = 0
         """The last record that completed a value."""
-        self.pins = 0
-        """Attempts that hold or await a place under a task's `limit` or `rate`."""
+        self.tickets: Tickets | None = None
         self._held_back = self._checking = self._may_be_stranded = False
         self._timers: Timers | None = None
         self.services, self._holder, self.plan, self.task_list = services, holder, plan, task_list
@@ -293,6 +294,27 @@ class OwnedRun(abc.ABC):
     def _turnstiles(self) -> dict[object, Slots]:
         return {}
 
+    def open_tickets(self) -> Tickets:
+        self.tickets = self.tickets or Tickets(self)
+        return self.tickets
+
+    def on_turns_stored(self, turns: Turns) -> None:
+        self.open_tickets().stored(turns.asks)
+
+    def start_of(self, child: Node, is_checked: bool, nonce: str) -> r.Started:
+        """The first record of a child run, with what it inherits."""
+        assert child.args is not None
+        state, held = self.state, self.tickets.held_above(child) if self.tickets else ()
+        return r.Started(
+            child.task,
+            child.args[0],
+            is_checked,
+            nonce,
+            parent=self.id,
+            priority=state.priority,
+            held=(*state.held, *held),
+        )
+
     def watch_child(self, id: str, callback: Callable[[r.Closed | None], None]) -> None:
         self._children = self._children or {}
         self._children.setdefault(id, []).append(callback)
@@ -350,13 +372,6 @@ class OwnedRun(abc.ABC):
 
     # Resting.
 
-    def pin(self) -> None:
-        self.pins += 1
-        self.check_rest()
-
-    def unpin(self) -> None:
-        self.pins -= 1
-
     def awaits_abandoned_call(self) -> None:
         self._may_be_stranded = True
         self.check_rest()
@@ -367,7 +382,7 @@ class OwnedRun(abc.ABC):
 
     def check_rest(self, however_wide: bool = False) -> None:
         """Soon, see whether the run has come to wait."""
-        may_wait = self._timers or self.state.waiters or self._children or self.pins or self._may_be_stranded
+        may_wait = self._timers or self.state.waiters or self._children or self.tickets or self._may_be_stranded
         if not may_wait and self.scheduler.members and not self.services.draining:
             return
         if self._checking or self.phase is not RUNNING:
@@ -392,11 +407,17 @@ class OwnedRun(abc.ABC):
         if not self.is_at_rest() or (self._windows and any([each.widen() for each in self._windows.values()])):
             self._holder.recheck(self)
             return
-        self.phase = WAITING
+        self.phase, queued = WAITING, None
+        if self.tickets is not None:
+            self.tickets.tidy(has_rested=not self.services.draining)
+            queued = self.tickets.first_waiting
         members, due = self.scheduler.members, self._timers.set_alarm() if self._timers else None
-        reason = why_waiting(self.state, members, due is not None, self.services.clock.time())
-        self.journal.set_status("waiting", due, reason)
-        awaits_others = self.state.waiters or self._children or (self.state.pending and not members)
+        reason = why_waiting(
+            self.state, members, queued.limits if queued else "", due is not None, self.services.clock.time()
+        )
+        # Under a backlog it will soon be parked or go on, and that commit can say so.
+        self.journal.set_status("waiting", due, reason, urgent=not (queued and self.services.limits.is_pressed))
+        awaits_others = queued or self.state.waiters or self._children or (self.state.pending and not members)
         self._holder.on_rest(self, only_timers=not awaits_others and len(members) <= _NARROW)
 
     def wake(self, urgent: bool = False) -> None:
@@ -410,7 +431,7 @@ class OwnedRun(abc.ABC):
 
     def park(self) -> None:
         """For a run that is at rest."""
-        if self._held_back or self.pins:
+        if self._held_back or (self.tickets is not None and self.tickets.keep_it_here):
             self.hand_back()
         else:
             self.leave("waiting", self.journal.reason, self.journal.due)
@@ -450,6 +471,8 @@ class OwnedRun(abc.ABC):
 
     def leave(self, status: Status, reason: str | None = None, due: float | None = None) -> None:
         if not self.has_left:
+            if self.tickets is not None and self.state.seq:
+                self.tickets.leave(has_ended=status in ENDED)
             self.journal.release(status, reason, due)
             self._stop(LEAVING)
 

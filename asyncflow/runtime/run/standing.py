@@ -17,13 +17,13 @@ def _failed(failure: Failure) -> str:
     return storable(str(failure.as_error()), 2000)
 
 
-def why_waiting(state: RunState, members: Reversible[str], has_timer: bool, now: float) -> str | None:
+def why_waiting(state: RunState, members: Reversible[str], limits: str, has_timer: bool, now: float) -> str | None:
     """`members` are the paths of what is in progress, oldest first. Trouble is named before an ordinary wait."""
-    reason = _cause(state, members, has_timer, now)
+    reason = _cause(state, members, limits, has_timer, now)
     return "; ".join(filter(None, ["it is being cancelled", reason])) if state.cancelled else reason
 
 
-def _cause(state: RunState, members: Reversible[str], has_timer: bool, now: float) -> str | None:
+def _cause(state: RunState, members: Reversible[str], limits: str, has_timer: bool, now: float) -> str | None:
     nodes, child = state.nodes, None
     if state.failed and (failure := nodes[state.failed[0]].failure):
         return _failed(failure)
@@ -32,10 +32,12 @@ def _cause(state: RunState, members: Reversible[str], has_timer: bool, now: floa
             continue
         if node.kind == CHILD:
             child = node
-        elif node.failures and node.failure and node.due and node.due > now:
+        elif node.failure and node.due and node.due > now:
             return f"{show(path)} waits for its next attempt, after {node.failure.type}: {node.failure.message:.200}"
         elif node.barrier and node.barrier.failed and (failure := nodes[node.barrier.failed[0]].failure):
             return _failed(failure)
+    if limits:
+        return f"it waits for the limit {limits}"
     for event in state.waiters:
         return f"it waits for the event {event!r}"
     if child is not None:

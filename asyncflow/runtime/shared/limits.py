@@ -1,75 +1,76 @@
-"""A task's `limit` and `rate`, across all the runs of a runtime.
+"""What a worker knows of the queues for limits, which are in the store. See `stores/turns.py`."""
 
-Each value of `per` has a queue of its own, and those who wait in it hold no slot, so one busy key
-never starves the others.
-"""
+import hashlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
 
-import asyncio
-import functools
+from asyncflow.machine.limit import Limit
+from asyncflow.stores.turns import Bound
 
-from asyncflow.clock import Clock
-from asyncflow.waiting import Slots, resolve
+Lane = tuple[int, ...]
 
-_SLOP = 0.005
-"""A start that is this late keeps its place in the rhythm, so the loop's coarse timers do not lower the rate."""
-
-
-class Gate:
-    def __init__(self, limit: int | None, rate: float | None, clock: Clock) -> None:
-        self._places = None if limit is None else Slots(limit)
-        self._gap = None if rate is None else 1 / rate
-        self._clock, self._turnstile = clock, Slots(1)
-        self._next_start = 0.0
-        self._users = 0
-
-    @property
-    def is_unused(self) -> bool:
-        return not self._users and self._next_start <= self._clock.time()
-
-    @property
-    def is_full(self) -> bool:
-        return (self._places is not None and not self._places.free) or self._next_start > self._clock.time()
-
-    async def enter(self) -> None:
-        self._users += 1
-        placed = False
-        try:
-            if self._places is not None:
-                await self._places.acquire()
-                placed = True
-            if self._gap is not None:
-                await self._keep_pace(self._gap)
-        except BaseException:
-            self.leave(placed)
-            raise
-
-    def leave(self, placed: bool = True) -> None:
-        self._users -= 1
-        if placed and self._places is not None:
-            self._places.release()
-
-    async def _keep_pace(self, gap: float) -> None:
-        async with self._turnstile:
-            while (now := self._clock.time()) < self._next_start <= now + 2 * gap:
-                rung = asyncio.get_running_loop().create_future()
-                alarm = self._clock.call_at(self._next_start, functools.partial(resolve, rung))
-                try:
-                    await rung
-                finally:
-                    alarm.cancel()
-            self._next_start = (self._next_start if 0 <= now - self._next_start < _SLOP else now) + gap
+_LATELY = 4
+"""In polls."""
+_MOST_REMEMBERED = 4096
 
 
-class Gates:
-    def __init__(self, clock: Clock, enforced: bool) -> None:
-        self._clock, self._enforced = clock, enforced
-        self._gates: dict[tuple[object, bytes], Gate] = {}
-        self._tidy_at = 64
+def bounds_of(limit: Limit) -> list[Bound]:
+    places = [] if limit.at_once is None else [Bound(limit.name, False, limit.at_once)]
+    return places if limit.rate is None else [*places, Bound(limit.name, True, limit.burst, limit.rate)]
 
-    def of(self, task: object, key: bytes, limit: int | None, rate: float | None) -> Gate:
-        if (task, key) not in self._gates:
-            if len(self._gates) > self._tidy_at:
-                self._gates = {name: gate for name, gate in self._gates.items() if not gate.is_unused}
-                self._tidy_at = 2 * len(self._gates) + 64
-            self._gates[task, key] = Gate(limit, rate, self._clock) if self._enforced else Gate(None, None, self._clock)
-        return self._gates[task, key]
+
+def shared_bounds(limits: Iterable[Limit]) -> list[Bound]:
+    return [bound for limit in limits if not limit.local for bound in bounds_of(limit)]
+
+
+class Limits:
+    is_pressed = False
+    """There are more runs to claim than there is room for."""
+
+    def __init__(self, poll_soon: Callable[[], None]) -> None:
+        self._poll_soon = poll_soon
+        self._identity = os.urandom(8)
+        self._gates: dict[tuple[str, bytes], list[tuple[int, Bound]]] = {}
+        self._closed: dict[int, float] = {}
+        self._to_answer: list[Callable[[], None]] = []
+        self._served: deque[set[Lane]] = deque([set()], _LATELY)
+
+    def gates(self, limit: Limit, key: bytes) -> list[tuple[int, Bound]]:
+        """A local limit is one whose gates no other worker names."""
+        if (gates := self._gates.get((limit.name, key))) is None:
+            if len(self._gates) > _MOST_REMEMBERED:
+                self._gates.clear()
+            name = hashlib.blake2b(limit.name.encode() + b"\0" + key, digest_size=8, salt=self._identity * limit.local)
+            id = int.from_bytes(name.digest()) >> 2 << 1
+            gates = [(id + bound.paces, bound) for bound in bounds_of(limit)]
+            if len(key) < 256:
+                self._gates[limit.name, key] = gates
+        return gates
+
+    def close(self, gate: int, until: float, now: float) -> None:
+        """So that a call which was granted just before need not hear of the pause from the store."""
+        if len(self._closed) % _MOST_REMEMBERED == 0:
+            self._closed = {id: end for id, end in self._closed.items() if end > now}
+        self._closed[gate] = max(until, self._closed.get(gate, 0.0))
+
+    def is_closed(self, lane: Lane, at: float) -> bool:
+        return bool(self._closed) and any([self._closed.get(gate, 0.0) > at for gate in lane])
+
+    def after_next_poll(self, callback: Callable[[], None]) -> None:
+        self._to_answer.append(callback)
+        self._poll_soon()
+
+    def polled(self, is_pressed: bool) -> None:
+        self.is_pressed = is_pressed
+        self._served.append(set())
+        callbacks, self._to_answer = self._to_answer, []
+        for callback in callbacks:
+            callback()
+
+    def note_grant(self, lane: Lane) -> None:
+        self._served[-1].add(lane)
+
+    def is_moving(self, lane: Lane) -> bool:
+        """Whether a call that waited in that lane, and in this worker's memory, has lately been granted."""
+        return any([lane in served for served in self._served])

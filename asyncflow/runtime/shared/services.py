@@ -9,7 +9,7 @@ from asyncflow.client.current import LentClient
 from asyncflow.machine.context import CONTEXT
 from asyncflow.runtime.shared.decoding import Decoding
 from asyncflow.runtime.shared.lease import Lease
-from asyncflow.runtime.shared.limits import Gates
+from asyncflow.runtime.shared.limits import Limits
 from asyncflow.runtime.shared.loop_view import LoopView
 from asyncflow.runtime.shared.pools import Pools
 from asyncflow.runtime.shared.settings import Settings
@@ -20,7 +20,7 @@ SLOT_RANKS = 3
 
 
 class Services:
-    def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings, limits: bool = True) -> None:
+    def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings) -> None:
         self.draining = False
         """The worker is closing, so nothing more is begun."""
         self._supervisor: asyncio.Task[None] | None = None
@@ -29,11 +29,8 @@ class Services:
         self.loop, self.clock, self.codec = connection.loop, connection.clock, connection.codec
         self.store, self.committer = connection.store, connection.committer
         self.telemetry, self.tuning = connection.telemetry, connection.tuning
-        self.slots, self.gates, self.pools = (
-            Slots(settings.concurrency, SLOT_RANKS),
-            Gates(self.clock, limits),
-            Pools(settings.pools),
-        )
+        self.slots, self.pools = Slots(settings.concurrency, SLOT_RANKS), Pools(settings.pools)
+        self.limits = Limits(connection.poll_soon)
         self.lease, self.loop_view = Lease(settings.lease, self.store.renew), LoopView(self.loop)
         self.time_limits = TimeLimits(self.loop)
         self.decoding = Decoding(self.loop)

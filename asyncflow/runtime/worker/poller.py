@@ -8,7 +8,7 @@ import asyncio
 import functools
 import itertools
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from asyncflow.client.committer import back_off
@@ -19,6 +19,7 @@ from asyncflow.runtime.worker.quarantine import Claim
 from asyncflow.runtime.worker.queues import Queue
 from asyncflow.runtime.worker.table import RunTable
 from asyncflow.stores.protocol import Poll, Work
+from asyncflow.stores.turns import Ticket
 
 _CLAIM = 250
 _FIRST_SHARE = 8
@@ -30,6 +31,8 @@ class Poller:
     """The store may think that this worker owns runs which it does not hold."""
     _backlog = False
     """There may be more to claim than there was room for."""
+    _is_behind = False
+    """Runs wait in the store for want of room, and no poll has found their end since."""
     _polling = _squeeze = False
     _seen_commits = -1
 
@@ -39,6 +42,7 @@ class Poller:
         self._wanted.set()
         self._queues = deque(queues)
         self._shares = {name: _FIRST_SHARE for name, queue in queues.items() if queue.is_task}
+        self._ordered = [name for name, queue in queues.items() if queue.plan.first_with_places and not queue.is_task]
         self._finished: dict[str, int] = {}
         self._alarm = MovableAlarm(services.clock, self.poll_soon)
         self._timers_due: dict[OwnedRun, None] = {}
@@ -57,6 +61,12 @@ class Poller:
     def on_room(self) -> None:
         if self._backlog:
             self.poll_soon()
+
+    def admits_start(self, pending: int) -> bool:
+        """Whether a new run may begin here at once, beside so many that are being stored. It overtakes no backlog."""
+        if self._table.room() <= pending:
+            self._is_behind = True
+        return not self._is_behind
 
     def on_timer(self, run: OwnedRun) -> None:
         self._timers_due[run] = None
@@ -114,6 +124,8 @@ class Poller:
 
     async def _poll(self) -> None:
         services, table = self._services, self._table
+        if self._backlog:
+            table.make_room()
         now, room = services.clock.time(), min(table.room(), _CLAIM)
         if room <= 0 and self._squeeze and table.may_squeeze_in():
             room = 1
@@ -122,15 +134,28 @@ class Poller:
         most = {name: max(0, self._shares[name] - held[name]) if name in held else room for name in self._queues}
         holding, self._resync = set(table.runs) if self._resync else None, False
         term = services.lease.term
-        work = await services.store.poll(Poll(most, now, max(room, 0), holding))
+        work = await services.store.poll(Poll(most, now, max(room, 0), holding, self._ordered))
         self._seen_commits = services.committer.commits
         claimed = Counter(row.machine for row, _ in work.claimed)
         self._backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in held)
         if work.more_mail or (work.claimed and self._backlog):
             self.poll_soon()
+        if room > 0:
+            self._is_behind = len(work.claimed) >= room
         self._hand_out(work, now, term)
+        services.limits.polled(self._backlog)
         if work.next_due is None or work.next_due > now:
             self._alarm.move(work.next_due)
+        if work.next_grant is not None:
+            self.poll_at(work.next_grant) if work.next_grant > now else self.poll_soon()
+
+    def _bring_tickets(self, claims: list[Claim], tickets: Sequence[Ticket]) -> None:
+        by_run: dict[str, list[Ticket]] = {}
+        for ticket in tickets:
+            by_run.setdefault(ticket.run, []).append(ticket)
+        for run, row, _ in claims if by_run else ():
+            if row.id in by_run:
+                run.open_tickets().inherit(by_run[row.id], was_at_rest=row.status == "waiting")
 
     def _hand_out(self, work: Work, now: float, term: int) -> None:
         table = self._table
@@ -139,7 +164,11 @@ class Poller:
                 Claim(table.hold(row.id, row.machine, row.epoch, row.seq, term), row, batches)
                 for row, batches in work.claimed
             ]
+            self._bring_tickets(claims, work.tickets)
             table.quarantine.admit(claims, work.mail, None if work.more_mail else now)
+        for ticket in work.tickets:
+            if ticket.at is not None and (run := table.runs.get(ticket.run)) and run.tickets is not None:
+                run.tickets.grant(ticket)
         for id, mail in itertools.groupby(work.mail, attrgetter("run")):
             if addressee := table.runs.get(id):
                 addressee.guard(functools.partial(addressee.receive, list(mail), now))

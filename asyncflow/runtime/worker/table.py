@@ -8,8 +8,9 @@ from itertools import islice, takewhile
 from typing import Protocol
 
 from asyncflow.runtime.attempt.attempt import Attempt
-from asyncflow.runtime.run.run import WAITING, OwnedRun
+from asyncflow.runtime.run.run import RUNNING, WAITING, OwnedRun
 from asyncflow.runtime.run.scheduler import Scheduler
+from asyncflow.runtime.shared.limits import Lane
 from asyncflow.runtime.shared.services import Services
 from asyncflow.runtime.worker.quarantine import Quarantine
 from asyncflow.runtime.worker.queues import Queue
@@ -22,6 +23,8 @@ _SECONDS_EACH = 1e-5
 _LOOKS_APART = 20
 """A look at every attempt is followed by this many times as long without one."""
 _PINNED_AT_ONCE = 200
+_QUEUED_SECONDS = 0.25
+"""While others want its room, a run stays for this long in a queue for a limit, and only if that is moving."""
 _CHEAP_RERUN = 100
 """For each so many calls and items that its rerun would go over, a waiting run stays for `park_after` once more."""
 _MOST_REPRIEVES = 19
@@ -50,6 +53,8 @@ class RunTable:
         """Since when each waiting run has waited, oldest first."""
         self._pinned: dict[str, float] = {}
         """Waiting runs that could not park, and when that was found."""
+        self._queued: dict[str, Lane] = {}
+        """Those of the waiting that wait for a limit, and are cheap to rerun."""
         self._reprieves: dict[str, int] = {}
         self._to_park: dict[Resident, None] = {}
         self._unsettled: dict[OwnedRun, None] = {}
@@ -74,10 +79,21 @@ class RunTable:
         return len(self.runs) - len(self._waiting) - len(self._pinned)
 
     def room(self) -> int:
-        """How many more runs to take on. Those that wait use no slots, and have a limit of their own."""
+        """How many more runs to take on. Those that wait take no room, unless they wait for a limit."""
         if self._services.draining or self.quarantine.bars_claims():
             return 0
-        return self._services.settings.concurrency - len(self.runs) + len(self._waiting) + len(self._pinned)
+        waiting = len(self._waiting) + len(self._pinned) - len(self._queued)
+        return self._services.settings.concurrency - len(self.runs) + waiting
+
+    def make_room(self) -> None:
+        """Park the runs whose turns at their limits are not near. The store makes them due when those come."""
+        limits, long_ago = self._services.limits, time.monotonic() - _QUEUED_SECONDS
+        moving = {lane for lane in set(self._queued.values()) if limits.is_moving(lane)}
+        far = [id for id, lane in self._queued.items() if lane not in moving or self._waiting[id] < long_ago]
+        for id in far:
+            self._park_soon(self.runs[id])
+        if far:
+            self.park()
 
     def may_squeeze_in(self) -> bool:
         """Runs that seem busy but use no slots must not keep out those that they are waiting for."""
@@ -102,7 +118,9 @@ class RunTable:
             attempt.seat.return_spare()
         is_stranded = any([attempt.calls and attempt.calls.stranded() for attempt in moved])
         self._waiting[run.id] = time.monotonic()
-        if services.draining or far_off or not park_after or run.pins or is_stranded:
+        if run.tickets is not None and not reprieves and (ticket := run.tickets.first_waiting):
+            self._queued[run.id] = ticket.lane
+        if services.draining or far_off or not park_after or is_stranded:
             self._park_soon(resident)
         if len(self._waiting) > services.tuning.most_waiting:
             self._park_soon(self.runs[next(iter(self._waiting))])
@@ -113,8 +131,9 @@ class RunTable:
             return
         self._waiting.pop(run.id, None)
         self._pinned.pop(run.id, None)
+        self._queued.pop(run.id, None)
         self._pinned[run.id] = time.monotonic()
-        if not run.pins or self._services.draining:
+        if run.tickets is None or not run.tickets.keep_it_here or self._services.draining:
             self._to_park[run] = None
             if max(self._services.loop_view.size(), len(self.runs)) <= _FEW:
                 self.park()
@@ -149,6 +168,7 @@ class RunTable:
     def on_wake(self, run: OwnedRun) -> None:
         self._waiting.pop(run.id, None)
         self._pinned.pop(run.id, None)
+        self._queued.pop(run.id, None)
         self._reprieves.pop(run.id, None)
 
     def on_timer(self, run: OwnedRun) -> None:
@@ -171,6 +191,8 @@ class RunTable:
 
     def tick(self) -> None:
         for run in self.runs.values():
+            if run.tickets is not None and run.phase in (RUNNING, WAITING):
+                run.tickets.tidy()
             run.journal.catch_up()
         self.check_unsettled()
         now, interval = time.monotonic(), self._services.tuning.pinned_seconds

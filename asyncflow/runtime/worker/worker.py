@@ -19,8 +19,9 @@ from asyncflow.machine.plan import Plan
 from asyncflow.runtime.run.run import OwnedRun
 from asyncflow.runtime.run.scheduler import Scheduler
 from asyncflow.runtime.shared.lease import LeaseThread
+from asyncflow.runtime.shared.limits import shared_bounds
 from asyncflow.runtime.shared.services import Services
-from asyncflow.runtime.shared.settings import Settings
+from asyncflow.runtime.shared.settings import Settings, limits_of
 from asyncflow.runtime.worker.inbox import cancels
 from asyncflow.runtime.worker.poller import Poller
 from asyncflow.runtime.worker.queues import queues_of
@@ -55,6 +56,8 @@ class Worker(Connection):
         await super().open(self._settings.lease)
         try:
             await self.store.enrol(list(self._queues), self._settings.leftovers)
+            if bounds := shared_bounds(limits_of(self.services.catalogue.hosted.values())):
+                await self.store.define(bounds)
         except BaseException:
             await self.close(0)
             raise
@@ -149,7 +152,8 @@ class Worker(Connection):
     def claim(self, machine: str) -> Claim | None:
         # A task for a list goes to the store even if this worker serves that list, so that all of them share.
         plan = None if UNLISTED in machine or self._settings.leftovers else self.hosted(machine)
-        if plan is None or self.table.room() <= self.committer.requests:
+        # One that must have its place in line goes through the store too.
+        if plan is None or plan.first_with_places or not self._poller.admits_start(self.committer.requests):
             return None
         return plan, functools.partial(self._adopt, self.services.lease.term)
 

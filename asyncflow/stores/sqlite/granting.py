@@ -33,7 +33,7 @@ _GATES = """select gates.id, paces, size, rate, held, paid, closed, rank, turn
 class _Gate:
     id: int
     paces: bool
-    size: float | None
+    size: float
     rate: float | None
     held: int
     paid: float
@@ -44,10 +44,10 @@ class _Gate:
 
     @property
     def room(self) -> int:
-        return _BATCH if self.paces or self.size is None else max(0, int(self.size) - self.held)
+        return _BATCH if self.paces else max(0, int(self.size) - self.held)
 
     def ready(self, cost: float) -> float:
-        if not self.rate or self.size is None:
+        if not self.rate:
             return self.closed
         return max(self.closed, self.paid - max(0.0, self.size - cost) / self.rate)
 
@@ -106,7 +106,7 @@ class Granting:
 
     def _serve(self, lane: str, waits_at: int) -> None:
         db, now, gates = self._db, self._now, self._gates_of(lane)
-        most = min([gate.room for gate in gates])
+        most = min(_BATCH, *[gate.room for gate in gates])
         # The lane stays where it is for as long as that gate stops it.
         checked = sorted(range(len(gates)), key=lambda n: gates[n].id != waits_at)
         granted: list[tuple[float, Key, int]] = []
