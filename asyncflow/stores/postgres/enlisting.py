@@ -62,7 +62,7 @@ class Enlisted:
         self._connection, self._address, self._follow = connection, address, follow
         self._driver = _call_for(connection)
 
-    async def _call(self, function: str, *args: object) -> Sequence[Any]:
+    async def call(self, function: str, *args: object) -> Sequence[Any]:
         try:
             return await self._driver(self._connection, self._address, function, (FORMAT, *args))
         except Exception as error:
@@ -81,15 +81,15 @@ class Enlisted:
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
         if any(isinstance(op, Append) or (isinstance(op, Create) and (op.owned or op.watcher)) for op in operations):
             raise UsageError("only starts and signals can join an application's transaction")
-        [(accepted, transaction)] = await self._call("enlist", now, *wire.pack(operations))
+        [(accepted, transaction)] = await self.call("enlist", now, *wire.pack(operations))
         self._follow(transaction)
         return wire.verdicts(accepted, operations)
 
     async def get(self, ids: Collection[str]) -> list[Row]:
-        return wire.rows_of(await self._call("get_runs", list(ids)))
+        return wire.rows_of(await self.call("get_runs", list(ids)))
 
     async def newest(self, name: str) -> Row | None:
-        return next(iter(wire.rows_of(await self._call("newest", name))), None)
+        return next(iter(wire.rows_of(await self.call("newest", name))), None)
 
     async def read(self, id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
-        return [Batch(*row) for row in await self._call("read_history", id, seq, limit, reverse, READ_BYTES)]
+        return [Batch(*row) for row in await self.call("read_history", id, seq, limit, reverse, READ_BYTES)]

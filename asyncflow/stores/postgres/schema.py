@@ -17,7 +17,19 @@ MIGRATIONS = ["format_1", "format_2", "format_3"]
 The functions are installed afresh after the last step, so a change to one needs a new step, even if it is empty.
 """
 FORMAT = len(MIGRATIONS)
-_FUNCTIONS = ["commit", "lone", "mailboxes", "offers", "tickets", "granting", "claims", "reads", "purge", "settings"]
+_FUNCTIONS = [
+    "commit",
+    "lone",
+    "mailboxes",
+    "offers",
+    "tickets",
+    "granting",
+    "claims",
+    "reads",
+    "purge",
+    "receipts",
+    "settings",
+]
 
 _OLDEST_SERVER = 13
 _CONTENTS = """select

@@ -17,6 +17,7 @@ from asyncflow.stores.postgres.enlisting import Enlisted
 from asyncflow.stores.postgres.hints import Hints
 from asyncflow.stores.postgres.lease import Lease
 from asyncflow.stores.postgres.pool import Pool
+from asyncflow.stores.postgres.receipts import PostgresReceipts
 from asyncflow.stores.postgres.schema import FORMAT
 from asyncflow.stores.protocol import (
     ENDED,
@@ -37,7 +38,6 @@ from asyncflow.stores.protocol import (
     Poll,
     Row,
     Status,
-    Transaction,
     Work,
 )
 from asyncflow.stores.turns import MOST_NAMED, Bound, Queueing, Ticket
@@ -136,7 +136,10 @@ class PostgresStore:
                         self._hints.send()
                     await self._hints.flush()
 
-    def within(self, connection: object) -> Transaction:
+    def receipts(self) -> PostgresReceipts:
+        return PostgresReceipts(self.within, self._ask)
+
+    def within(self, connection: object) -> Enlisted:
         return Enlisted(connection, self._address, self._hints.send_after)
 
     @contextlib.contextmanager
