@@ -43,6 +43,10 @@ class Budget:
         if depth >= MAX_DEPTH:
             raise too_deep()
 
+    def dump_all(self, shape: Any, values: list[Any], depth: int) -> list[Any] | None:
+        """The data of many values, perhaps sealed, if it has a quicker way than to dump each."""
+        return None
+
     def readable(self, data: Any) -> Any:
         """`data` with nothing sealed in it."""
         return parse(dumps(data)) if self.room < self.seal_below else data

@@ -31,7 +31,7 @@ def _in_pairs(pairs: Iterable[Any]) -> Any:
     return tagged("dict", [list(pair) for pair in pairs])
 
 
-def _dump_of_many(shape: Shape, items: Iterable[Any], budget: Budget) -> Dump:
+def dump_of_many(shape: Shape, items: Iterable[Any], budget: Budget) -> Dump:
     """Sealing pays only for items that become lists or dicts, and the first item speaks for the rest."""
     nested = not shape.kinds.isdisjoint((list, dict)) and type(next(iter(items))) not in SCALAR_TYPES
     return sealing(shape.dump) if nested and budget.room < budget.seal_below else shape.dump
@@ -59,14 +59,15 @@ class Array(Shape):
         if type(value) is not self.cls:
             raise self.wrong_value(value)
         budget.spend(2 * len(value), depth)
-        dump = self.item.dump if len(value) <= _FEW else _dump_of_many(self.item, value, budget)
         depth += 1
-        data: list[Any] = []
-        try:
-            for item in value:
-                data.append(dump(item, budget, depth))
-        except Misfit as misfit:
-            raise misfit.under(f"[{len(data)}]") from misfit.__cause__
+        if len(value) <= _FEW or (data := budget.dump_all(self.item, list(value), depth)) is None:
+            dump = self.item.dump if len(value) <= _FEW else dump_of_many(self.item, value, budget)
+            data = []
+            try:
+                for item in value:
+                    data.append(dump(item, budget, depth))
+            except Misfit as misfit:
+                raise misfit.under(f"[{len(data)}]") from misfit.__cause__
         if self.unordered:
             data = budget.readable(data)
             sort_members(data)
@@ -173,7 +174,9 @@ class Dictionary(Shape):
         if type(value) not in self.classes:
             raise self.wrong_value(value)
         budget.spend(4 * len(value), depth)
-        dump_item = self.item.dump if len(value) <= _FEW else _dump_of_many(self.item, value.values(), budget)
+        if len(value) > _FEW and (whole := self._dump_all(value, budget, depth + 1)) is not None:
+            return whole
+        dump_item = self.item.dump if len(value) <= _FEW else dump_of_many(self.item, value.values(), budget)
         dump_key, depth = self.key.dump, depth + 1
         data = {}
         pairs: list[tuple[Any, Any]] = []  # the entries from the first key on that is not its own text
@@ -191,6 +194,19 @@ class Dictionary(Shape):
             else:
                 pairs.append((name, item))
         return self._keyed([*data.items(), *pairs] if data else pairs) if pairs or TYPE in data else data
+
+    def _dump_all(self, value: Any, budget: Budget, depth: int) -> Any:
+        keys, items, room = list(value), list(value.values()), budget.room
+        are_text = set(map(type, keys)) == {str}
+        if not self.key.kinds.isdisjoint((list, dict)) and not (are_text and str in self.key.kinds):
+            return None  # a sealed key would not be known for text
+        names = budget.dump_all(self.key, keys, depth)
+        if names is None or (data := budget.dump_all(self.item, items, depth)) is None:
+            budget.room = room
+            return None
+        if names is not keys or not are_text or TYPE in value:
+            return self._keyed(list(zip(names, data, strict=True)))
+        return value if data is items and type(value) is dict else dict(zip(keys, data, strict=True))
 
     def _keyed(self, pairs: list[tuple[Any, Any]]) -> Any:
         if all(type(name) is str for name, _ in pairs):

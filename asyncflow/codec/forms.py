@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from asyncflow.codec import marks, wire
 from asyncflow.codec.annotations import describe
-from asyncflow.codec.budget import MAX_VALUE_BYTES, BareBudget, Budget, Comparing, SealingBudget, too_deep, too_large
+from asyncflow.codec.budget import MAX_VALUE_BYTES, BareBudget, Budget, Comparing, too_deep, too_large
+from asyncflow.codec.columns import ColumnBudget
 from asyncflow.codec.exceptions import Raised
 from asyncflow.codec.marks import Mark
 from asyncflow.codec.matching import always_fits, may_fit
+from asyncflow.codec.mirrors import UNREAD, Mirrored
 from asyncflow.codec.records import LACKING, Record
 from asyncflow.codec.registry import Registry, cache_key
 from asyncflow.codec.shape import Misfit, Shape, Shapes, name_of, reachable
@@ -22,7 +24,7 @@ from asyncflow.errors import DefinitionError, EncodingError
 if TYPE_CHECKING:
     import cattrs
 
-_LARGE_BYTES = 256 << 10
+_MIRRORED_BYTES, _LARGE_BYTES = 2048, 64 << 10
 _DOLLAR, _BRACE, _BRACKET = b"${["
 _JUDGED = ord(Mark.JUDGED.value)
 
@@ -39,7 +41,7 @@ def _refusal(error: Exception, doing: str) -> EncodingError:
     return refusal
 
 
-def _encoder(shape: Shape, mark: Mark = Mark.NONE, budget: type[Budget] = SealingBudget) -> Callable[[Any], bytes]:
+def _encoder(shape: Shape, mark: Mark = Mark.NONE, budget: type[Budget] = ColumnBudget) -> Callable[[Any], bytes]:
     dump, as_is = shape.dump, shape.as_is
     marked, brace, bracket = mark is not Mark.NONE, b"{" + mark.value, b"[" + mark.value
 
@@ -69,12 +71,17 @@ def _encoder(shape: Shape, mark: Mark = Mark.NONE, budget: type[Budget] = Sealin
     return encode
 
 
-def _decoder(shape: Shape) -> Callable[[bytes], Any]:
+def _decoder(shape: Shape, mirrored: Mirrored | None = None) -> Callable[[bytes], Any]:
     """For a shape that reads all data alike."""
     load, as_is = shape.load, shape.as_is
     untyped = isinstance(shape, Plain)
 
     def decode(data: bytes) -> Any:
+        if len(data) > _MIRRORED_BYTES and mirrored is not None:
+            if len(data) > _LARGE_BYTES and gc.isenabled():
+                return _uncollected(decode, data)
+            if (value := mirrored.read(data)) is not UNREAD:
+                return value
         try:
             parsed = parse(data)
             if type(parsed) in as_is or (untyped and _DOLLAR not in data):  # no tags, so there is nothing to walk
@@ -99,13 +106,16 @@ def _uncollected(decode: Callable[[bytes], Any], data: bytes) -> Any:
 
 
 def _marked_decoder(shape: Shape, unjudged: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
-    load = shape.load
+    load, mirrored = shape.load, Mirrored(shape)
 
     def decode(data: bytes) -> Any:
         if len(data) < 2 or data[1] != _JUDGED:
             return unjudged(data)
-        if len(data) > _LARGE_BYTES and gc.isenabled():
-            return _uncollected(decode, data)
+        if len(data) > _MIRRORED_BYTES:
+            if len(data) > _LARGE_BYTES and gc.isenabled():
+                return _uncollected(decode, data)
+            if (value := mirrored.read(data)) is not UNREAD:
+                return value
         try:
             return load(parse(data), True)
         except Exception as error:
@@ -142,7 +152,7 @@ class Form:
         self.encode: Callable[[Any], bytes] = _encoder(shape, Mark.JUDGED if self.has_classes else Mark.NONE)
         """Canonical UTF-8 JSON. An `EncodingError` names the field, and leaves the state to the caller."""
         self.decode: Callable[[bytes], Any] = (
-            _marked_decoder(shape, self._unjudged) if self.has_classes else _decoder(shape)
+            _marked_decoder(shape, self._unjudged) if self.has_classes else _decoder(shape, Mirrored(shape))
         )
         """A fresh object each time, or an `EncodingError`."""
         self.optional: bool = type(None) in shape.classes or (

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import inspect
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from itertools import repeat
 from typing import Any
 
 from asyncflow.codec.budget import MAX_DEPTH, Budget
@@ -15,7 +17,8 @@ from asyncflow.codec.shape import Misfit, Shapes
 from asyncflow.codec.strays import Stray
 from asyncflow.codec.wire import OBJECT, TYPE, VALUE, may_have_tags, plain, tag_of
 
-_UNSET, _MISSING, _STRAY = "$unset", "$missing", "$stray"
+UNSET_NOTE, _MISSING, _STRAY = "$unset", "$missing", "$stray"
+_STATE = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
 _set = object.__setattr__
 
 
@@ -130,13 +133,14 @@ class JudgedModel(Model):
             return escaped(self.without_lacking(data, budget))
         given = value.__pydantic_fields_set__
         if self.is_simple and notes is None:
-            if len(given) == len(data):
-                return data
-            return {TYPE: OBJECT, VALUE: data, _UNSET: self._unset(frozenset(given))}
+            return data if len(given) == len(data) else self.with_unset(data, given)
         if unset := [name for name in data if name not in given and name not in self.private]:
-            notes = {_UNSET: unset, **(notes or {})}
+            notes = {UNSET_NOTE: unset, **(notes or {})}
         data = {TYPE: OBJECT, VALUE: escaped(data), **notes} if notes else escaped(data)
         return self.rehearsed(value, data, budget) if self.rehearses and not budget.rehearsing else data
+
+    def with_unset(self, data: Any, given: set[str]) -> Any:
+        return {TYPE: OBJECT, VALUE: data, UNSET_NOTE: self._unset(frozenset(given))}
 
     def _with_undeclared(self, value: Any) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
         private, extras = value.__pydantic_private__ or {}, self.extras_of(value)
@@ -152,9 +156,9 @@ class JudgedModel(Model):
         raise _Unstorable(misfit.problem).under(f".{name}{misfit.path}") from misfit.__cause__
 
     def load_tagged(self, data: Any, owned: bool) -> Any:
-        if self.is_simple and type(data) is dict and len(data) == 3 and data[TYPE] == OBJECT and _UNSET in data:
+        if self.is_simple and type(data) is dict and len(data) == 3 and data[TYPE] == OBJECT and UNSET_NOTE in data:
             model = self.restore(self.load_fields(data[VALUE], owned))  # the usual case, in fewer calls
-            model.__pydantic_fields_set__.difference_update(data[_UNSET])
+            model.__pydantic_fields_set__.difference_update(data[UNSET_NOTE])
             return model
         values = self.values_of(data, owned)
         notes = data if tag_of(data) else {}
@@ -170,8 +174,8 @@ class JudgedModel(Model):
                 model = self.revive(values)
         except Exception as error:
             raise self.refusal(error) from error
-        if _UNSET in notes:
-            model.__pydantic_fields_set__.difference_update(notes[_UNSET])
+        if UNSET_NOTE in notes:
+            model.__pydantic_fields_set__.difference_update(notes[UNSET_NOTE])
         for name in notes.get(_MISSING, ()):
             model.__dict__.pop(name, None)
         return model
@@ -200,6 +204,14 @@ class JudgedModel(Model):
             _set(model, "__pydantic_extra__", None if self.extra is None else {})
             _set(model, "__pydantic_private__", None)
         return model
+
+    def restore_all(self, rows: list[dict[str, Any]]) -> list[Any]:
+        """`restore` for many simple models that have all their fields."""
+        models = list(map(self.cls.__new__, repeat(self.cls, len(rows))))
+        given = map(set.copy, repeat(set(self.declared)))
+        for name, column in zip(_STATE, (rows, given, repeat(None), repeat(None)), strict=True):
+            deque(map(_set, models, repeat(name), column), 0)
+        return models
 
     def _begin(self, model: Any, values: dict[str, Any]) -> None:
         if not self.is_root:

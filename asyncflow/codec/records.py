@@ -252,6 +252,15 @@ class Record(Fields):
             return self.cls(**values)
         return self.with_the_rest(self.cls(**self._arguments(values)), values)
 
+    def is_built_by_place(self) -> bool:
+        """Whether `make` comes to calling the class with its fields in order."""
+        code = getattr(self.cls.__new__ if issubclass(self.cls, tuple) else self.cls.__init__, "__code__", None)
+        by_place = code.co_varnames[1 : code.co_argcount] if code else None
+        is_ordinary = type(self.cls).__call__ is type.__call__ and (
+            issubclass(self.cls, tuple) or self.cls.__new__ is object.__new__
+        )
+        return self.make == self.build and self.direct and is_ordinary and by_place == tuple(self.fields)
+
     def _arguments(self, values: dict[str, Any]) -> dict[str, Any]:
         return {key: item for name, item in values.items() if (key := self.fields[name].parameter)}
 

@@ -72,6 +72,16 @@ class OneOf(Shape):
                 self.load(budget.readable(data))
         return data
 
+    def sure_part(self, cls: type) -> Shape | None:
+        """The member that takes every value of a class, and whose data always finds its way back to it."""
+        if cls in self.natives:
+            return self.natives[cls]
+        members = self.by_class.get(cls, [])
+        if len(members) != 1 or self.by_name[name_of(cls)] != members:
+            return None
+        is_sure = cls is list and members[0].kinds == {list}
+        return members[0] if is_sure or all(self.by_kind[kind] == members for kind in members[0].kinds) else None
+
     def _leads_to(self, member: Shape, data: Any, budget: Budget) -> bool:
         if type(data) is dict and data.get(TYPE, OBJECT) != OBJECT:
             return self.by_name.get(data[TYPE], [member]) == [member]

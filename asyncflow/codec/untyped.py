@@ -39,6 +39,10 @@ class Plain(Shape):
             raise Misfit(f"a value with no annotation must be plain JSON, got {show(value)}; annotate it")
         return shape.dump(value, budget, depth)
 
+    def sure_part(self, cls: type) -> Shape | None:
+        """The shape whose data for a value of this class is its own."""
+        return self.by_class.get(cls)
+
     def load(self, data: Any, owned: bool = False) -> Any:
         return data if owned and not may_have_tags(data) else plain(data)
 
@@ -58,6 +62,10 @@ class Loose(Shape):
         shape, name = self.by_class.get(type(value)) or self._learn(type(value))
         data = shape.dump(value, budget, depth)
         return data if name is None else tagged(name, data)
+
+    def sure_part(self, cls: type) -> Shape | None:
+        shape, name = self.by_class.get(cls) or self._learn(cls)
+        return shape if name is None else None
 
     def load(self, data: Any, owned: bool = False) -> Any:
         raise WriteOnly
