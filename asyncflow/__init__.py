@@ -43,6 +43,7 @@ from asyncflow.machine.functions import (
     sleep,
     timeout,
     wait,
+    wait_any,
 )
 from asyncflow.machine.limit import Limit
 from asyncflow.machine.machine import Machine
@@ -121,4 +122,5 @@ __all__ = [
     "sleep",
     "timeout",
     "wait",
+    "wait_any",
 ]

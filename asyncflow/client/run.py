@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import datetime
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast, overload
 
 from asyncflow.client.cancelling import end_by_force
 from asyncflow.client.connection import Connection
@@ -24,6 +24,7 @@ from asyncflow.machine.plan import Plan
 from asyncflow.machine.task import Need, as_event
 from asyncflow.stores.protocol import Batch, Row
 
+T = TypeVar("T")
 Out = TypeVar("Out", covariant=True)
 
 
@@ -77,6 +78,36 @@ class Run(Generic[Out]):
             raise EncodingError(f"event {event.name!r} of run {self.id!r}: {error}") from None
         return data
 
+    @overload
+    async def signal(
+        self,
+        event: Event[T],
+        value: T,
+        key: str | None = None,
+        delay: Duration | datetime | None = None,
+        *,
+        connection: object = None,
+    ) -> None: ...
+    @overload
+    async def signal(
+        self,
+        event: Event[None],
+        value: None = None,
+        key: str | None = None,
+        delay: Duration | datetime | None = None,
+        *,
+        connection: object = None,
+    ) -> None: ...
+    @overload
+    async def signal(
+        self,
+        event: str,
+        value: object = None,
+        key: str | None = None,
+        delay: Duration | datetime | None = None,
+        *,
+        connection: object = None,
+    ) -> None: ...
     async def signal(
         self,
         event: Event[Any] | str,

@@ -1,6 +1,7 @@
 """Read by mypy and never run. A call that must not type-check has a `type: ignore`, which is an error if unused."""
 
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -22,6 +23,7 @@ from asyncflow import (
     sleep,
     timeout,
     wait,
+    wait_any,
 )
 from asyncflow.testing import VirtualClock, crash_test
 
@@ -94,12 +96,27 @@ async def plain_tasks() -> None:
 def options() -> None:
     machine.task(retry=3)  # type: ignore[call-overload]
     machine.task(retries=Retry())  # type: ignore[call-overload]
+    machine.task(transaction=nullcontext)
+    machine.task(transaction=nullcontext())  # type: ignore[call-overload]
     machine.state(needs=(1,))  # type: ignore[arg-type]
     Retry(on=OSError, delay=timedelta(minutes=1))
     Retry(on=(OSError, KeyError))
     Retry(on=OSError())  # type: ignore[arg-type]
     Retry(on=int)  # type: ignore[arg-type]
     Retry(attempts="3")  # type: ignore[arg-type]
+
+
+@machine.task
+async def scale(number: float, by: float) -> float:
+    return number * by
+
+
+@machine.task
+async def either(value: int | str | None) -> None: ...
+
+
+async def texts() -> AsyncIterator[str]:
+    yield "a"
 
 
 async def forks() -> None:
@@ -110,7 +127,15 @@ async def forks() -> None:
     assert_type(await fork(partial(measure), ["a"]), list[int])
     fork(len, ["a"])  # type: ignore[call-overload]
     fork(spell, 3)  # type: ignore[call-overload]
+    fork(spell, ["1"])  # type: ignore[arg-type]
+    fork(measure, range(3), return_exceptions=True)  # type: ignore[arg-type]
+    fork(spell, texts())  # type: ignore[arg-type]
+    assert_type(await fork(measure, texts()), list[int])
+    assert_type(await fork(scale, [1, 2], 0.5), list[float])
+    assert_type(await fork(scale, range(2), 0.5), list[float])
+    assert_type(await fork(either, [1, "a", None]), list[None])
     add_branch(spell, 1)
+    add_branch(spell, "1")  # type: ignore[arg-type]
     add_branch(len, "a")  # type: ignore[arg-type]
 
 
@@ -122,7 +147,19 @@ async def events() -> None:
     assert_type(await wait(add_state("more", spell, 1)), str)
     emit(APPROVAL, True)
     emit("anything", 1)
-    emit(1)  # type: ignore[arg-type]
+    emit(1)  # type: ignore[call-overload]
+    emit(APPROVAL, "yes")  # type: ignore[misc]
+    emit(APPROVAL)  # type: ignore[arg-type]
+    emit(NAMES, [])
+    emit(NAMES, [1])  # type: ignore[misc]
+    emit(Event("untyped"))
+    emit(Event("nothing", None))
+    emit(Event("maybe", int | None), None)
+    event, value = await wait_any(APPROVAL, NAMES, timeout=1)
+    assert_type(event, Event[bool] | Event[list[str]])
+    assert_type(value, bool | list[str])
+    assert_type(await wait_any(APPROVAL, "anything"), tuple[Any, Any])
+    assert_type(current().client, Client)
     async with timeout(1):
         await sleep("1h")  # type: ignore[arg-type]
     assert_type(current().attempt, int)
@@ -136,6 +173,16 @@ async def runs(runtime: Runtime, client: Client) -> None:
     assert_type(await child(machine, 1), str)
     await runtime.run(machine, "1")  # type: ignore[misc]
     await child(machine, "1")  # type: ignore[misc]
+
+
+async def signals(run: Run[str]) -> None:
+    await run.signal(APPROVAL, True, key="k", delay=1)
+    await run.signal(NAMES, [])
+    await run.signal("anything", 1)
+    await run.signal("anything", key="k")
+    await run.signal(Event("untyped"), key="k")
+    await run.signal(APPROVAL, "yes")  # type: ignore[misc]
+    await run.signal(APPROVAL)  # type: ignore[arg-type]
 
 
 async def kit() -> None:
