@@ -54,8 +54,8 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
         raise RunFinished(f"run {id!r} cannot be {verb}: it is {row.status}")
     # A cancel that is read after this look is in the history by the time that the run is seized.
     cancels = [] if isinstance(record, r.Resumed) else await _unread_cancels(connection, id)
-    if cancels and row.status != "completed":
-        raise UsageError(f"run {id!r} cannot be {verb}: a cancel has been requested")
+    # One that came too late for a run that completed must not end it once it is rewound.
+    void, cancels = (cancels, []) if row.status == "completed" else ([], cancels)
     state = await connection.state(row)
     deciding = await connection.sole_plan(row)
     blocked = row.status == "blocked" or bool(deciding and deciding.missing(state))
@@ -70,7 +70,9 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
             await repair(connection, task.id, record, plan)
         if tasks:
             return
-    why = refusal(state, record)
+    # As with a cancel that has been read, a blocked run can still be helped to get on with it.
+    asked = "a cancel has been requested" if cancels and record != r.Retried(force=True, blocked=True) else None
+    why = asked or refusal(state, record)
     if why and not unblock:
         raise UsageError(f"run {id!r} cannot be {verb}: {why}")
     for name, value in record.events.items() if isinstance(record, r.Retried) else ():
@@ -82,14 +84,13 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     while True:
         seized = await seize(connection, id)
         await catch_up(state, connection.reader(id), seized.seq)
-        why = refusal(state, record)
+        why = asked or refusal(state, record)
         if seized.status in FINAL and isinstance(record, r.Retried):
             why = f"it is {seized.status}"
         if not why:
             record = await rounds.completed(record, state)
         status = seized.status if why and (not unblock or seized.status in FINAL) else "running"
-        # A cancel that came too late for a run that completed must not end it once it is rewound.
-        if await append_seized(connection, seized, [] if why else [record], status, cancels):
+        if await append_seized(connection, seized, [] if why else [record], status, void):
             break
         # The refusal may be of a second try at a commit whose first try landed.
         landed = (await connection.row(id)).seq > seized.seq and await connection.reader(id).get(seized.seq + 1, 1)

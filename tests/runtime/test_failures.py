@@ -21,8 +21,10 @@ from asyncflow import (
     wait,
 )
 from asyncflow.core import records as r
+from asyncflow.runtime.worker.quarantine import GUILTY, UNPROVEN
 from asyncflow.stores.memory import Memory, MemoryStore
-from asyncflow.stores.protocol import Send
+from asyncflow.stores.protocol import Append, Send
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -254,3 +256,42 @@ async def test_a_cancel_that_came_too_late_does_not_end_a_rewind(start, m, store
     assert await run.result() == "done" and await store().inbox("a", 1)
     await run.rewind("finish")
     assert await run.result() == "done"
+
+
+async def test_a_run_that_was_blocked_before_it_read_its_cancel_can_be_freed_to_read_it(start, m, store):
+    @m.state
+    async def linger() -> None:
+        await wait("never")
+
+    async with Client(store()) as client:
+        run = await client.start(m)
+        await run.cancel()
+        row = await store().seize(run.id, 0.0)
+        await store().commit([Append(run.id, row.epoch, row.seq, [], "blocked", "it kills workers", True)], 0.0)
+        assert (await run.describe()).status == "blocked"
+        await run.retry()
+        assert (await run.describe()).status == "running"
+        await start(m)
+        with pytest.raises(RunCancelled):
+            await run.result()
+
+
+async def test_a_suspect_that_comes_to_rest_is_not_taken_for_a_killer(m):
+    @m.state
+    async def linger() -> None:
+        await wait("go")
+
+    memory = Memory()
+    async with Runtime(m, store=MemoryStore(memory)) as runtime:
+        await (await runtime.start(m, id="a")).until_waiting()
+    store = MemoryStore(memory)
+    row = await store.seize("a", 0.0)
+    await store.commit([Append("a", row.epoch, row.seq, [], "running", UNPROVEN, True, 0.0)], 0.0)
+    memory.runs["a"].row.crashes = GUILTY
+    async with Runtime(m, store=store, park_after=0) as runtime:
+        run = await runtime.get("a")
+        await run.until_waiting()
+        await eventually(lambda: memory.runs["a"].row.owner is None)
+        await run.signal("go")
+        await run.until_waiting()
+        assert (await run.describe()).status == "completed"

@@ -106,7 +106,7 @@ class Journal:
             self.flush()
 
     def remark(self, text: str | None) -> None:
-        """Have the run's row give this as its reason, wherever it has no other, until its next record."""
+        """Have the run's row give this as its reason, unless it has ended or is blocked, until its next record."""
         self._remark = text
         self.flush()
 
@@ -218,8 +218,8 @@ class Journal:
             self._add_riders(append, seq)
         if self._remark is not None and batches:
             self._remark, append.forgive = None, True  # a plain step would leave the row's reason as it is
-        elif self._remark is not None:
-            append.reason = append.reason or self._remark
+        elif self._remark is not None and (append.reason is None or append.status == "waiting"):
+            append.reason = self._remark
         if self._to_confirm is not None:
             self._confirming, self._to_confirm = self._to_confirm, None
         self._size -= size
