@@ -11,6 +11,8 @@ from asyncflow import Machine, RunCancelled, Runtime
 from examples.support_agent import DurableModel, DurableTools, approval, look_up, pay_back, refund, scripted, support
 from tests.support import eventually, forever
 
+one_loop = pytest.mark.asyncio(loop_factories=["asyncio"])
+
 QUESTION = "I have A1 and want my money back for B2"
 ANSWER = "A1 cost 30. B2 cost 45. I have refunded B2."
 
@@ -50,6 +52,7 @@ async def test_a_refund_waits_for_approval_out_of_memory(asyncflow_runtime, appr
     assert (paid.await_count, turns) == (approved, [1, 3, 5])
 
 
+@one_loop
 async def test_a_tool_that_is_no_task_keeps_the_run_going_beside_one_that_waits(asyncflow_runtime):
     began, go_on = asyncio.Event(), asyncio.Event()
 
@@ -81,6 +84,7 @@ async def test_a_tool_that_is_no_task_keeps_the_run_going_beside_one_that_waits(
         await run.result()
 
 
+@one_loop
 async def test_a_tool_can_send_the_model_back(asyncflow_runtime):
     runtime = await asyncflow_runtime(support, resources=played_by(scripted), park_after=0)
     run = await runtime.start(support, "Z9 or B2")
@@ -89,6 +93,7 @@ async def test_a_tool_can_send_the_model_back(asyncflow_runtime):
     assert await run.result() == "There is no order Z9. B2 cost 45. I have refunded B2."
 
 
+@one_loop
 async def test_the_tokens_of_a_retry_are_told_apart(asyncflow_runtime):
     mishaps = [ConnectionError()]
 
@@ -104,6 +109,7 @@ async def test_the_tokens_of_a_retry_are_told_apart(asyncflow_runtime):
     assert await drafts(run) == ["A1 cost 30.", ANSWER]
 
 
+@one_loop
 async def test_a_restart_repeats_only_the_tool_that_was_unfinished(tmp_path):
     turns, asked = [], []
 
@@ -129,7 +135,7 @@ async def test_a_restart_repeats_only_the_tool_that_was_unfinished(tmp_path):
     assert (asked, turns) == (["A1", "B2", "A1"], [1, 3, 5])
 
 
-@pytest.mark.asyncio(loop_factories=["asyncio"])
+@one_loop
 async def test_it_survives_a_crash_anywhere(asyncflow_crash_test):
     async def approve(run):
         await run.until_waiting()

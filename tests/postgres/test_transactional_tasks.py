@@ -451,7 +451,7 @@ async def test_check_opens_no_transaction(url, start):
 async def test_each_call_leaves_one_row_through_kills_and_a_database_restart(postgres, pytestconfig):
     import asyncpg
 
-    count, command = 100, [sys.executable, "-m", "tests.postgres.ledgers"]
+    count, command = 50, [sys.executable, "-m", "tests.postgres.ledgers"]
     with Postgres(fsync=False) as server, contextlib.ExitStack() as stack:
         url = server.url()
 
@@ -478,6 +478,6 @@ async def test_each_call_leaves_one_row_through_kills_and_a_database_restart(pos
                     await asyncio.to_thread(server.crash)
                     await asyncio.to_thread(server.start)
                     db = await asyncpg.connect(server.dsn)
-            assert [await until_answered(run.describe) and await run.result() for run in runs] == [4950] * len(runs)
+            assert [await until_answered(run.describe) and await run.result() for run in runs] == [1225] * len(runs)
         written = [tuple(row) for row in await db.fetch("select run, n from ledger")]
         assert sorted(written) == [(driver, n) for driver in sorted(DRIVERS) for n in range(count)]

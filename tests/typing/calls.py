@@ -102,7 +102,7 @@ def options() -> None:
     Retry(on=OSError, delay=timedelta(minutes=1))
     Retry(on=(OSError, KeyError))
     Retry(on=OSError())  # type: ignore[arg-type]
-    Retry(on=int)  # type: ignore[arg-type]
+    Retry(on=lambda error: "busy" in str(error))
     Retry(attempts="3")  # type: ignore[arg-type]
 
 
