@@ -414,8 +414,22 @@ def pack(encoded: Sequence[bytes]) -> bytes:
     return with_checksum(b"".join([b"\xdd", len(encoded).to_bytes(4), *encoded]))
 
 
-def unpack(batch: bytes) -> list[Record]:
+def pack_few(encoded: Sequence[bytes]) -> bytes:
+    """The same batch, with one copy less of each record, and one call more."""
+    header = b"\xdd" + len(encoded).to_bytes(4)
+    checksum = zlib.crc32(header)
+    for record in encoded:
+        checksum = zlib.crc32(record, checksum)
+    return b"".join([checksum.to_bytes(4), header, *encoded])
+
+
+def decode_batch(array: bytes | memoryview) -> list[Record]:
     try:
-        return _decode_batch(verified(batch))
+        return _decode_batch(array)
     except msgspec.DecodeError as error:
         raise StoreError(f"it cannot be decoded: {error}") from None
+
+
+def unpack(batch: bytes) -> list[Record]:
+    """The reverse of `pack`. A stored batch may have excerpts instead, and is read by `history.reader`."""
+    return decode_batch(verified(batch))

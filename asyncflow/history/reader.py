@@ -2,6 +2,8 @@
 
 It makes one read at a time, for the earliest record that is wanted. So the calls and branches of a rerun, which all ask
 at once, share one sweep through the history.
+
+A batch of excerpts may stand for a thousand times its size, so it is kept as stored, and made whole on demand.
 """
 
 import asyncio
@@ -11,7 +13,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 import attrs
 
-from asyncflow.core.records import Record, unpack
+from asyncflow.core.excerpts import LEAST_BYTES, Excerpted, Whole, has_excerpts
+from asyncflow.core.records import Record, decode_batch, verified
 from asyncflow.errors import StoreError
 from asyncflow.stores.protocol import READ_BYTES, Batch
 
@@ -19,6 +22,7 @@ Read = Callable[[str, int, int, bool], Awaitable[list[Batch]]]
 
 _READ_AHEAD = 1000
 _KEPT_RECORDS = 10_000
+_KEPT_BYTES = 2 * READ_BYTES
 
 
 class DamagedHistory(StoreError):
@@ -32,11 +36,19 @@ class Span:
     seq: int
     time: float
     size: int
+    """That of its records when they are whole."""
     records: list[Record]
 
     @property
     def end(self) -> int:
         return self.seq + len(self.records)
+
+
+def _decoded(batch: Batch, array: bytes | memoryview) -> Span:
+    records = decode_batch(array)
+    if len(records) != batch.count:
+        raise StoreError(f"it holds {len(records)} events instead of {batch.count}")
+    return Span(batch.seq, batch.time, len(array), records)
 
 
 class Reader:
@@ -45,36 +57,59 @@ class Reader:
         self.mark = object()
         self._read = read
         self._spans: dict[int, Span] = {}
+        self._excerpted: dict[int, Batch] = {}
         self._starts: list[int] = []
         self._bytes = self._records = 0
+        self._made_whole = 0
+        """The bytes of the spans that were made from excerpts."""
+        self._sources: dict[int, bytes] = {}
+        """The bodies that excerpts were taken from, the latest last."""
+        self._listener: Callable[[Whole], None] | None = None
         self.bytes_read = self._asked = 0
         self._is_reading = False
         self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
 
+    def tell(self, listener: Callable[[Whole], None]) -> None:
+        """From now on, show it each batch that is read and may hold a large value."""
+        self._listener = listener
+
     def keep(self, batches: Iterable[Batch]) -> None:
-        if self._bytes > 2 * READ_BYTES or self._records > _KEPT_RECORDS:
-            self._spans, self._starts, self._bytes, self._records = {}, [], 0, 0
+        if self._bytes > _KEPT_BYTES or self._records > _KEPT_RECORDS:
+            self._spans, self._excerpted, self._starts = {}, {}, []
+            self._bytes = self._records = self._made_whole = 0
         for batch in batches:
-            if batch.seq in self._spans:
+            seq, body = batch.seq, batch.body
+            if seq in self._spans or seq in self._excerpted:
                 continue
-            try:
-                records = unpack(batch.body)
-                if len(records) != batch.count:
-                    raise StoreError(f"it holds {len(records)} events instead of {batch.count}")
-            except StoreError as error:
-                raise DamagedHistory(
-                    f"the history of run {self.run_id!r} is damaged in the batch at event {batch.seq}: {error}"
-                ) from None
-            self._spans[batch.seq] = Span(batch.seq, batch.time, len(batch.body), records)
-            insort(self._starts, batch.seq)
-            self._bytes += len(batch.body)
+            if has_excerpts(body):
+                self._excerpted[seq] = batch
+            else:
+                try:
+                    self._spans[seq] = _decoded(batch, verified(body))
+                except StoreError as error:
+                    raise self._damage(seq, error) from None
+                if len(body) > LEAST_BYTES and self._listener is not None:
+                    self._listener(Whole.of_plain(seq, body))
+            insort(self._starts, seq)
+            self._bytes += len(body)
             self._records += batch.count
-            self.bytes_read += len(batch.body)
+            self.bytes_read += len(body)
+
+    def _damage(self, seq: int, error: StoreError) -> DamagedHistory:
+        return DamagedHistory(f"the history of run {self.run_id!r} is damaged in the batch at event {seq}: {error}")
+
+    def _lack(self, seq: int) -> DamagedHistory:
+        return DamagedHistory(f"the history of run {self.run_id!r} lacks event {seq}; it was purged or damaged")
 
     def _kept(self, seq: int) -> Span | None:
         index = bisect_right(self._starts, seq)
-        span = self._spans[self._starts[index - 1]] if index else None
+        span = self._spans.get(self._starts[index - 1]) if index else None
         return span if span and seq < span.end else None
+
+    def _kept_as_stored(self, seq: int) -> Batch | None:
+        index = bisect_right(self._starts, seq)
+        batch = self._excerpted.get(self._starts[index - 1]) if index else None
+        return batch if batch and seq < batch.seq + batch.count else None
 
     def peek(self, seq: int) -> Record | None:
         span = self._kept(seq)
@@ -86,15 +121,55 @@ class Reader:
             return span
         await self._take_turn(seq)
         try:
-            if self._kept(seq) is None:
-                if self._spans:
-                    await asyncio.sleep(0)  # a store in memory never suspends, and a long read must let others run
+            if (span := self._kept(seq)) is not None:
+                return span
+            if self._starts:
+                await asyncio.sleep(0)  # a store in memory never suspends, and a long read must let others run
+            if self._kept_as_stored(seq) is None:
                 self.keep(await self._read(self.run_id, seq, wanted, reverse))
+            if (batch := self._kept_as_stored(seq)) is not None:
+                return await self._make_whole(batch)
         finally:
             self._pass_turn()
         if (span := self._kept(seq)) is None:
-            raise DamagedHistory(f"the history of run {self.run_id!r} lacks event {seq}; it was purged or damaged")
+            raise self._lack(seq)
         return span
+
+    async def _make_whole(self, batch: Batch) -> Span:
+        try:
+            excerpted = Excerpted(batch.seq, batch.body)
+        except StoreError as error:
+            raise self._damage(batch.seq, error) from None
+        bodies = {seq: await self._source(seq) for seq in excerpted.sources}
+        try:
+            whole = excerpted.whole(bodies)
+            span = _decoded(batch, whole.array)
+        except StoreError as error:
+            raise self._damage(batch.seq, error) from None
+        if self._made_whole > _KEPT_BYTES:
+            self._spans = {seq: each for seq, each in self._spans.items() if seq not in self._excerpted}
+            self._made_whole = 0
+        self._spans[batch.seq] = span
+        self._made_whole += span.size
+        self.bytes_read += span.size
+        excess = sum(map(len, self._sources.values())) - _KEPT_BYTES - 2 * span.size
+        while excess > 0:
+            excess -= len(self._sources.pop(next(iter(self._sources))))
+        if self._listener is not None:
+            self._listener(whole)
+        return span
+
+    async def _source(self, seq: int) -> bytes:
+        if (body := self._sources.pop(seq, None)) is None:
+            found = [self._excerpted[seq]] if seq in self._excerpted else await self._read(self.run_id, seq, 1, False)
+            if not found or found[0].seq != seq:
+                raise self._lack(seq)
+            try:
+                verified(body := found[0].body)
+            except StoreError as error:
+                raise self._damage(seq, error) from None
+        self._sources[seq] = body
+        return body
 
     async def _take_turn(self, seq: int) -> None:
         if not self._is_reading:

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 
 from asyncflow.core.names import show
-from asyncflow.core.records import unpack
+from asyncflow.history.reader import Reader
 from asyncflow.stores.memory import Memory, MemoryStore
-from asyncflow.stores.protocol import Append, Operation, Poll, Work
+from asyncflow.stores.protocol import Append, Batch, Operation, Poll, Work
 
 
 class MortalStore(MemoryStore):
@@ -24,11 +24,17 @@ class MortalStore(MemoryStore):
         if self._commits >= 0:
             return await super().commit(operations, now)
         if not self.died.is_set():
-            batches = [batch for each in operations if isinstance(each, Append) for batch in each.batches]
-            paths = [getattr(record, "path", "") for batch in batches for record in unpack(batch.body)]
+            paths = [path for each in operations if isinstance(each, Append) for path in await self._paths(each)]
             self.lost = [show(path) for path in dict.fromkeys(paths) if path]
             self.died.set()
         return [False] * len(operations)
+
+    async def _paths(self, append: Append) -> list[str]:
+        async def read(id: str, seq: int, limit: int, reverse: bool) -> list[Batch]:
+            return [each for each in append.batches if each.seq == seq] or await self.read(id, seq, limit, reverse)
+
+        batches = Reader(read, append.id).forwards(append.seq, append.next_seq)
+        return [getattr(record, "path", "") async for records in batches for record in records]
 
     async def poll(self, poll: Poll) -> Work:
         return Work([], [], False, None) if self.died.is_set() else await super().poll(poll)

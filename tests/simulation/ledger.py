@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 
 from asyncflow import current
 from asyncflow.core import records as r
+from asyncflow.core.excerpts import Excerpted, has_excerpts
 from asyncflow.core.names import BRANCH, CALL, show
 from asyncflow.stores.protocol import Append, Create, Send
 
@@ -27,6 +28,7 @@ class Book:
 
     def __init__(self):
         self.records = []
+        self.bodies = {}
         self.grant = None
         """The connection that may append, and the epoch that it was given."""
         self.outputs = {}
@@ -36,6 +38,11 @@ class Book:
         self.waits = {}
         self.unread = {}
         self.signals = Counter()
+
+    def records_of(self, batch):
+        if has_excerpts(batch.body):
+            return r.decode_batch(Excerpted(batch.seq, batch.body).whole(self.bodies).array)
+        return r.unpack(batch.body)
 
     def count(self, kind):
         return sum(type(record) is kind for record in self.records)
@@ -85,7 +92,8 @@ class Ledger:
             if operation.release:
                 book.grant = None
         for batch in operation.batches if type(operation) is Append else [operation.batch]:
-            for record in r.unpack(batch.body):
+            book.bodies[batch.seq] = batch.body
+            for record in book.records_of(batch):
                 book.records.append(record)
                 self._note(id, book, record)
 

@@ -56,7 +56,7 @@ class Scenario:
         """All that happened, in order."""
         lines = [str(self.program), str(self.world.weather)]
         for time, who, what in self.world.trace:
-            lines.append(f"{time:9.6f} {who} {what if isinstance(what, str) else _told(what)}")
+            lines.append(f"{time:9.6f} {who} {what if isinstance(what, str) else _told(what, self._ledger)}")
         return show("\n".join(lines))
 
     async def _main(self):
@@ -268,13 +268,13 @@ def _has_failed(row):
     return row.status == "failed" and row.due is None and row.owner is None
 
 
-def _told(operation):
+def _told(operation, ledger):
     if not isinstance(operation, Append | Create):
         return f"sends {operation.id} {r.decode(operation.body)}"
     released = " and releases it" if getattr(operation, "release", False) else ""
     lines = [f"leaves {operation.id} {operation.status}{released}"]
     for batch in operation.batches if isinstance(operation, Append) else [operation.batch]:
-        for seq, record in enumerate(r.unpack(batch.body), batch.seq):
+        for seq, record in enumerate(ledger.books[operation.id].records_of(batch), batch.seq):
             fields = [getattr(record, name) for name in record.__struct_fields__]
             told = " ".join(str(each.type if isinstance(each, r.Failure) else each) for each in fields if each)
             lines.append(f"{seq:16} {type(record).__name__} {told:.200}".replace("\\x1f", "/").replace("\\x1e", "/"))

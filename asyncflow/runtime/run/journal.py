@@ -14,7 +14,9 @@ from operator import itemgetter
 from typing import Any, Literal, Protocol
 
 from asyncflow.client.committer import Committer
+from asyncflow.core.excerpts import LEAST_BYTES, Whole
 from asyncflow.core.records import Record, encode, pack
+from asyncflow.runtime.run.repeats.packer import Packer
 from asyncflow.runtime.shared.empty import NO_LIST
 from asyncflow.stores.protocol import FINAL, Append, Batch, Checkpoint, Status
 from asyncflow.stores.turns import Ask, Turns
@@ -48,6 +50,9 @@ class Owner(Protocol):
 
 
 class Journal:
+    _packer: Packer | None = None
+    """Made for its first large record."""
+
     _remark: str | None = None
 
     def __init__(self, owner: Owner, committer: Committer, id: str, epoch: int, seq: int, local: bool) -> None:
@@ -72,8 +77,11 @@ class Journal:
 
     def add(self, record: Record, urgent: bool) -> None:
         data = encode(record)
-        if (size := len(data)) > _COPY_BYTES:
-            data = bytes(memoryview(data))  # the encoder leaves half as much again allocated
+        if (size := len(data)) > LEAST_BYTES:
+            if size > _COPY_BYTES:
+                data = bytes(memoryview(data))  # the encoder leaves half as much again allocated
+            self._packer = self._packer or Packer()
+            self._packer.note(self._last + 1)
         self._pending.append(data)
         self._last += 1
         self._size += size
@@ -84,6 +92,11 @@ class Journal:
         elif self._uncounted > _COPY_BYTES:
             self._committer.count(self._uncounted)
             self._uncounted = 0
+
+    def learn(self, whole: Whole) -> None:
+        """Later records may repeat this stored batch."""
+        self._packer = self._packer or Packer()
+        self._packer.learn(whole)
 
     def flush(self) -> None:
         if not self._marked:
@@ -203,7 +216,8 @@ class Journal:
             self._committer.count(self._uncounted)
             self._uncounted = 0
         if size <= _BATCH_BYTES and 0 < (count := len(pending)) <= tuning.batch_records:
-            batches, seq = [Batch(stored + 1, count, now, pack(pending))], self._last
+            body = pack(pending) if self._packer is None else self._packer.pack(stored + 1, pending)
+            batches, seq = [Batch(stored + 1, count, now, body)], self._last
             pending.clear()
         else:
             batches, seq, size = self._take_batches(budget, tuning.batch_records, now)
@@ -249,7 +263,8 @@ class Journal:
                 del chunk[bisect_right(list(accumulate(map(len, chunk))), _BATCH_BYTES) or 1 :]
                 taken = sum(map(len, chunk))
             del pending[: len(chunk)]
-            batches.append(Batch(seq + 1, len(chunk), now, pack(chunk)))
+            body = pack(chunk) if self._packer is None else self._packer.pack(seq + 1, chunk)
+            batches.append(Batch(seq + 1, len(chunk), now, body))
             seq, size = seq + len(chunk), size + taken
         return batches, seq, size
 
@@ -277,7 +292,7 @@ class Journal:
         owner, self._owner = self._owner, None
         self._closed = self._marked = True
         self._committer.forget(self, self._size - self._uncounted)
-        self._pending, self._size, self._uncounted = [], 0, 0
+        self._pending, self._size, self._uncounted, self._packer = [], 0, 0, None
         self._acks.clear()
         if owner is not None:
             owner.on_drop(accepted)

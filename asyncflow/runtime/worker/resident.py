@@ -49,6 +49,7 @@ class Resident(OwnedRun):
 
     async def _load(self, row: Row, batches: list[Batch], now: float | None, alone: bool) -> None:
         checkpoint = await until_answered(self.services.store.checkpoint, self.id) if row.checkpoint else None
+        self.reader.tell(self.journal.learn)
         self.reader.keep(batches)
         state = await restore(checkpoint, self.task_list.read_strategy, self.source(row.seq))
         await self._checkpoints.loaded(checkpoint, state, self.reader.bytes_read)
