@@ -19,7 +19,7 @@ from benchmarks.harness.bench import STORES, Bench, Unavailable
 from benchmarks.harness.probe import ProbeFailed
 from benchmarks.harness.report import Table
 
-SUITES = ("peers", "scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "overhead")
+SUITES = ("peers", "scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead")
 
 
 def parse() -> argparse.Namespace:

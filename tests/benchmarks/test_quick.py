@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import postgres
 
-SUITES = ["scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "overhead"]
+SUITES = ["scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead"]
 
 
 def test_the_suites_that_need_no_peers_run_and_check_their_results(tmp_path):

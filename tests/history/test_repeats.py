@@ -207,6 +207,16 @@ def test_lists_that_grow_side_by_side_in_one_value_are_stored_a_few_times(count,
     assert size(history.batches) < 8 * 400 * LENGTH
 
 
+def test_documents_in_turn_are_shared_even_after_much_that_is_unrelated():
+    history, chance = History(), random.Random(0)
+    for _ in range(50):
+        history.add(chance.randbytes(100_000))
+    before = size(history.batches)
+    for document in [chance.randbytes(100_000) for _ in range(10)] * 20:
+        history.add(document)
+    assert size(history.batches) - before < 2.1 * 10 * 100_000
+
+
 async def test_a_batch_has_a_bounded_number_of_sources():
     history, lists = History(), [b""] * 12
     for turn in range(120):

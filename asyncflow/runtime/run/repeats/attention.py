@@ -18,6 +18,8 @@ class Attention:
         self._since_find: dict[int, int] = {}
         self._glimpses: set[bytes] = set()
         """A little of each of the latest records. Calls with one document, or with a growing list, begin alike."""
+        self.was_familiar = False
+        """Whether the last record began like an earlier one."""
 
     def resume(self) -> None:
         """The run has stored large records before."""
@@ -30,7 +32,8 @@ class Attention:
                 return False
         order, glimpse, glimpses = _order(record), record[900:964], self._glimpses
         count = self._since_find.get(order, 0)
-        if glimpse in glimpses:
+        self.was_familiar = glimpse in glimpses
+        if self.was_familiar:
             count = min(count, 0)
         elif len(glimpses) == _GLIMPSES:
             glimpses.clear()

@@ -125,7 +125,7 @@ class Packer:
             at = start + excerpt[2]
         _extend(value.excerpts, draft.write(view[at:]))
         value.checksums.update(draft.checksums)
-        (self._repeating if found else self._single).add(value)
+        (self._repeating if found or self._attention.was_familiar else self._single).add(value)
         return value
 
     def _find(self, data: bytes) -> tuple[_Found, dict[int, bytes]]:
