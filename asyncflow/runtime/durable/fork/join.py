@@ -219,6 +219,8 @@ class Join:
         is_on = is_on and (not source.is_reading or source.is_in_lull or self.room() <= 0)
         if is_on != self._is_in_lull:
             self._is_in_lull = is_on
+            if is_on:
+                source.lender.return_spare()
             self._calls.note_lull(self._node, is_on)
 
     # Their ends, and its own.
