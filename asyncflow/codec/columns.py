@@ -16,16 +16,16 @@ from typing import Any
 
 import msgspec
 
-from asyncflow.codec.budget import MAX_VALUE_BYTES, Budget, Dump, SealingBudget
+from asyncflow.codec.budget import MAX_VALUE_BYTES, Budget, SealingBudget
 from asyncflow.codec.classes import AttrsClass, Dataclass, NamedTupleClass, TypedDictClass
 from asyncflow.codec.containers import Array, Dictionary, FixedTuple, dump_of_many
-from asyncflow.codec.pydantic_marked import JudgedModel
+from asyncflow.codec.pydantic_marked import UNSET_NOTE, JudgedModel
 from asyncflow.codec.records import Fields, Record
 from asyncflow.codec.scalars import STR, Choice, Float, Int, Literals, Moment, Native, PlainKey, Str, Text
 from asyncflow.codec.shape import Shape
 from asyncflow.codec.unions import OneOf
 from asyncflow.codec.untyped import Loose, Plain
-from asyncflow.codec.wire import TYPE
+from asyncflow.codec.wire import OBJECT, TYPE, VALUE
 
 Column = list[Any]
 
@@ -56,13 +56,15 @@ class ColumnBudget(SealingBudget):
 
 
 def _column(shape: Shape, values: Column, budget: Budget, depth: int, classes: set[type] | None = None) -> Column:
-    dump: Dump = shape.dump
-    if len(values) > _FEW:
-        if (vouch := _BY_SHAPE.get(type(shape))) is not None:
-            data = vouch(shape, values, classes or set(map(type, values)), budget, depth)
-            if data is not None:
-                return data
-        dump = dump_of_many(shape, values, budget)
+    if len(values) > _FEW and (vouch := _BY_SHAPE.get(type(shape))) is not None:
+        data = vouch(shape, values, classes or set(map(type, values)), budget, depth)
+        if data is not None:
+            return data
+    return _each(shape, values, budget, depth)
+
+
+def _each(shape: Shape, values: Column, budget: Budget, depth: int) -> Column:
+    dump = dump_of_many(shape, values, budget) if len(values) > _FEW else shape.dump
     data = [dump(value, budget, depth) for value in values]
     return values if all(map(is_, data, values)) else data
 
@@ -199,25 +201,52 @@ def _models(shape: JudgedModel, values: Column, classes: set[type], budget: Budg
     given, count = list(map(attrgetter("__pydantic_fields_set__"), values)), len(shape.fields)
     if rows is None or set(map(len, given)) == {count}:
         return rows
-    return [row if len(own) == count else shape.with_unset(row, own) for row, own in zip(rows, given, strict=True)]
+    noted = _row_class((TYPE, VALUE, UNSET_NOTE))
+    if given.count(given[0]) == len(given):
+        return list(map(noted, repeat(OBJECT), rows, repeat(shape.unset(frozenset(given[0])))))
+    pairs = zip(rows, given, strict=True)
+    return [row if len(own) == count else noted(OBJECT, row, shape.unset(frozenset(own))) for row, own in pairs]
 
 
 def _by_class(
     shape: OneOf | Plain | Loose, values: Column, classes: set[type], budget: Budget, depth: int
 ) -> Column | None:
-    parts = {cls: shape.sure_part(cls) for cls in classes}
-    if None in parts.values():
-        return None
     if len(classes) == 1:
-        return _column(parts[type(values[0])], values, budget, depth, classes)  # type: ignore[arg-type]
+        return _of_class(shape, values, budget, depth)
+    if len(values) < 2 * _FEW * len(classes):
+        return None
     groups: dict[type, Column] = {cls: [] for cls in classes}
     for value in values:
         groups[type(value)].append(value)
-    data = {cls: _column(part, groups[cls], budget, depth, {cls}) for cls, part in parts.items() if part}
+    data = {cls: _of_class(shape, group, budget, depth) for cls, group in groups.items()}
     if all([data[cls] is groups[cls] for cls in classes]):
         return values
     rest = {cls: iter(column) for cls, column in data.items()}
     return [next(rest[type(value)]) for value in values]
+
+
+def _of_class(shape: OneOf | Plain | Loose, values: Column, budget: Budget, depth: int) -> Column:
+    if (part := shape.sure_part(cls := type(values[0]))) is not None:
+        return _column(part, values, budget, depth, {cls})
+    if isinstance(shape, OneOf) and (rows := _untagged_rows(shape, values, budget, depth)) is not None:
+        return rows
+    return _each(shape, values, budget, depth)
+
+
+def _untagged_rows(union: OneOf, values: Column, budget: Budget, depth: int) -> Column | None:
+    """Whether a class's full row needs a tag depends only on what it has in the members' `Literal` fields."""
+    member, *others = union.by_class.get(cls := type(values[0])) or [union]
+    if others or union.hooks_may_judge or not isinstance(member, Record) or type(member) not in _BY_SHAPE:
+        return None
+    names = {field.name for each in union.members if isinstance(each, Fields) for field in each.literals}
+    telling = {name: list(map(attrgetter(name), values)) for name in names & member.fields.keys()}
+    if not all([set(map(type, texts)) == {str} for texts in telling.values()]):
+        return None
+    cases = set(zip(*telling.values(), strict=True)) or {()}
+    rows = [dict.fromkeys(member.fields) | dict(zip(telling, case, strict=True)) for case in cases]
+    if not all([union.leads_to(member, row, budget) for row in rows]):
+        return None
+    return _BY_SHAPE[type(member)](member, values, {cls}, budget, depth)
 
 
 _BY_SHAPE: dict[type, Callable[[Any, Column, set[type], Budget, int], Column | None]] = {

@@ -14,7 +14,8 @@ from asyncflow.errors import DefinitionError
 ARRAYS = (list, tuple, set, frozenset, deque)
 _ARRAY_NAMES = [cls.__name__ for cls in ARRAYS]
 _MAXLEN = "$maxlen"
-_FEW = 16
+_FEW, _MANY = 16, 32
+"""Above these, sealing a collection's items pays, and dumping them all at once does."""
 
 
 def is_fixed_tuple(annotation: Any) -> bool:
@@ -60,7 +61,7 @@ class Array(Shape):
             raise self.wrong_value(value)
         budget.spend(2 * len(value), depth)
         depth += 1
-        if len(value) <= _FEW or (data := budget.dump_all(self.item, list(value), depth)) is None:
+        if len(value) <= _MANY or self.unordered or (data := budget.dump_all(self.item, list(value), depth)) is None:
             dump = self.item.dump if len(value) <= _FEW else dump_of_many(self.item, value, budget)
             data = []
             try:
@@ -174,7 +175,7 @@ class Dictionary(Shape):
         if type(value) not in self.classes:
             raise self.wrong_value(value)
         budget.spend(4 * len(value), depth)
-        if len(value) > _FEW and (whole := self._dump_all(value, budget, depth + 1)) is not None:
+        if len(value) > _MANY and (whole := self._dump_all(value, budget, depth + 1)) is not None:
             return whole
         dump_item = self.item.dump if len(value) <= _FEW else dump_of_many(self.item, value.values(), budget)
         dump_key, depth = self.key.dump, depth + 1

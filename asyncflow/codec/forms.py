@@ -24,7 +24,7 @@ from asyncflow.errors import DefinitionError, EncodingError
 if TYPE_CHECKING:
     import cattrs
 
-_MIRRORED_BYTES, _LARGE_BYTES = 2048, 64 << 10
+_MIRRORED_BYTES, _LARGE_BYTES = 4096, 64 << 10
 _DOLLAR, _BRACE, _BRACKET = b"${["
 _JUDGED = ord(Mark.JUDGED.value)
 

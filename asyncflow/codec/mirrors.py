@@ -32,6 +32,7 @@ Column = list[Any]
 UNREAD: Any = object()
 _EXACT_FLOAT = Annotated[float, msgspec.Meta(gt=-(2.0**53), lt=2.0**53)]
 """msgspec makes a float of an int, which beyond these bounds might round it."""
+_NOTHING = Annotated[int, msgspec.Meta(gt=0, lt=0)]
 _RESTS = 16
 _TAG = b'"%s"' % TYPE.encode()
 
@@ -93,10 +94,11 @@ class _Maker:
 
         return read
 
-    def mirror(self, shape: Shape) -> _Mirror:
+    def mirror(self, shape: Shape, *told_by: str) -> _Mirror:
+        """`told_by` is the field, if any, that tells a class from the others of its union."""
         make = None if shape in self._within else _BY_SHAPE.get(type(shape))
         self._within.append(shape)
-        mirror = make(self, shape) if make else None
+        mirror = make(self, shape, *told_by) if make else None
         self._within.pop()
         return mirror or _Mirror(Any, lambda column: [shape.load(data, True) for data in column])
 
@@ -146,8 +148,9 @@ class _Maker:
         return _Mirror(type, finish if any(each.finish for each in mirrors) else None) if mirrors else None
 
     def dictionary(self, shape: Dictionary) -> _Mirror | None:
-        if shape.cls is not dict or type(shape.key) not in (Str, PlainKey):
+        if shape.cls is not dict or type(shape.key) not in (Str, PlainKey, Int):
             return None
+        self._drops_keys |= type(shape.key) is Int  # two texts may be one number
         item, has_tags = self.mirror(shape.item), self._has_tags
 
         def finish(dicts: Column) -> Column:
@@ -158,7 +161,9 @@ class _Maker:
             items = item.finish(list(chain.from_iterable(map(dict.values, dicts))))
             return list(map(dict, map(zip, dicts, repeat(iter(items)))))
 
-        return _Mirror(GenericAlias(dict, (str, item.type)), finish if has_tags or item.finish else None)
+        return _Mirror(
+            GenericAlias(dict, (shape.key.annotation, item.type)), finish if has_tags or item.finish else None
+        )
 
     def union(self, shape: OneOf) -> _Mirror | None:
         types = [self.native(member).type for member in shape.natives.values()]
@@ -167,16 +172,38 @@ class _Maker:
             others = [part]
         if not others:
             return _Mirror(functools.reduce(operator.or_, types))
-        if len(others) > 1 or not others[0].kinds.isdisjoint(shape.natives) or float in shape.natives:
+        if not others[0].kinds.isdisjoint(shape.natives) or float in shape.natives:
             return None
-        if (other := self.mirror(others[0])).type is Any:
+        other = self.mirror(others[0]) if len(others) == 1 else self._one_of_classes(others)
+        if other is None or other.type is Any:
             return None
 
         def finish(column: Column) -> Column:
             rest = iter(_finished(other, [data for data in column if type(data) not in shape.natives]))
             return [data if type(data) in shape.natives else next(rest) for data in column]
 
-        return _Mirror(functools.reduce(operator.or_, types, other.type), other.finish and finish)
+        union = functools.reduce(operator.or_, types, other.type)
+        return _Mirror(union, other.finish and finish) if types else other
+
+    def _one_of_classes(self, members: list[Shape]) -> _Mirror | None:
+        """Classes that each have their own text in one `Literal` field."""
+        records = [each for each in members if isinstance(each, Record) and each.kinds == {dict}]
+        if len(records) < len(members):
+            return None
+        for name in records[0].fields:
+            if len({_sole_text(each, name) for each in records} - {None}) == len(records):
+                mirrors = {(it := self.mirror(each, name)).type: it for each in records}
+                break
+        else:
+            return None
+
+        def finish(column: Column) -> Column:
+            rests = {
+                cls: iter(_finished(it, [row for row in column if type(row) is cls])) for cls, it in mirrors.items()
+            }
+            return [next(rests[type(row)]) for row in column]
+
+        return None if Any in mirrors else _Mirror(functools.reduce(operator.or_, mirrors), finish)
 
     def typed_dict(self, shape: TypedDictClass) -> _Mirror | None:
         if TYPE in shape.fields:
@@ -194,7 +221,7 @@ class _Maker:
         fields = {name: it.type if name in shape.required else NotRequired[it.type] for name, it in mirrors.items()}
         return _Mirror(TypedDict("Row", fields), finish if steps else None)  # type: ignore[operator]
 
-    def _rows(self, shape: Record) -> _Mirror | None:
+    def _rows(self, shape: Record, told_by: str) -> _Mirror | None:
         """Structs with the class's fields, which are finished in place."""
         if not shape.fields or not all(name.isidentifier() and name[:2] != "__" for name in shape.fields):
             return None
@@ -206,10 +233,17 @@ class _Maker:
                 deque(map(setattr, rows, repeat(name), step(list(map(attrgetter(name), rows)))), 0)
             return rows
 
-        return _Mirror(_struct([(name, each.type) for name, each in mirrors.items()]), finish)
+        fields: dict[str, Any] = {name: (name, each.type) for name, each in mirrors.items()}
+        if not told_by:
+            return _Mirror(_struct(fields.values()), finish)
+        # msgspec keeps no field for its tag, so a field that no data can fill has the tag as its default.
+        text = _sole_text(shape, told_by)
+        fields[told_by] = told_by, _NOTHING, text
+        options = {"tag_field": told_by, "tag": text, "rename": {told_by: TYPE}, "kw_only": True, "omit_defaults": True}
+        return _Mirror(_struct(fields.values(), **options), finish)
 
-    def record(self, shape: Record) -> _Mirror | None:
-        if (rows := self._rows(shape)) is None:
+    def record(self, shape: Record, told_by: str = "") -> _Mirror | None:
+        if (rows := self._rows(shape, told_by)) is None:
             return None
         make, by_place = shape.make, shape.is_built_by_place()
 
@@ -219,8 +253,10 @@ class _Maker:
 
         return _Mirror(rows.type, finish)
 
-    def model(self, shape: JudgedModel) -> _Mirror | None:
-        if not shape.is_simple or shape.is_root or (rows := self._rows(shape)) is None:
+    def model(self, shape: JudgedModel, told_by: str = "") -> _Mirror | None:
+        if not shape.is_simple or shape.is_root or (told_by and self._has_tags):
+            return None
+        if (rows := self._rows(shape, told_by)) is None:
             return None
 
         def finish(column: Column) -> Column:
@@ -230,30 +266,40 @@ class _Maker:
             return _Mirror(rows.type, finish)
 
         # A model with unset fields has a tag round it. msgspec has no union of the two, so one struct takes either.
-        absent, notes = msgspec.UNSET, {"__tag": TYPE, "__row": VALUE, "__unset": UNSET_NOTE}
-        kinds = {"__tag": Literal[OBJECT], "__row": rows.type, "__unset": list[str]}
+        absent, notes = msgspec.UNSET, {"_tag": TYPE, "_row": VALUE, "_unset": UNSET_NOTE}
+        kinds = {"_tag": Literal[OBJECT], "_row": rows.type, "_unset": tuple[str, ...]}
         kinds |= {field.name: field.type for field in msgspec.structs.fields(rows.type)}
-        count, no_fields = len(shape.fields), (absent,) * len(shape.fields)
+
+        def untagged(either: Any) -> Any:
+            tag, _, unset, *fields = astuple(either)
+            if tag is not absent or unset is not absent or absent in fields:
+                raise _Unusual
+            return rows.type(*fields)
 
         def finish_either(column: Column) -> Column:
-            bare, unset = [], []
-            for each in map(astuple, column):
-                tag, row, names = each[:3]
-                if tag is absent and row is absent and names is absent and absent not in each[3:]:
-                    row, names = rows.type(*each[-count:]), ()
-                elif tag is absent or row is absent or names is absent or each[3:] != no_fields:
-                    raise _Unusual
-                bare.append(row)
-                unset.append(names)
+            tags, bare, unset = (list(map(attrgetter(name), column)) for name in notes)
+            if not tags.count(absent) == bare.count(absent) == unset.count(absent):
+                raise _Unusual
+            if absent in tags:
+                bare = [untagged(each) if row is absent else row for each, row in zip(column, bare, strict=True)]
+                unset = [names or () for names in unset]
             models = finish(bare)
             deque(map(set.difference_update, map(attrgetter("__pydantic_fields_set__"), models), unset), 0)
             return models
 
-        return _Mirror(_struct([(name, kind, absent) for name, kind in kinds.items()], notes), finish_either)
+        return _Mirror(_struct([(name, kind, absent) for name, kind in kinds.items()], rename=notes), finish_either)
 
 
-def _struct(fields: list[Any], names: dict[str, str] | None = None) -> Any:
-    return msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=True, gc=False)
+def _struct(fields: Iterable[Any], **options: Any) -> Any:
+    return msgspec.defstruct("Row", list(fields), forbid_unknown_fields=True, gc=False, **options)
+
+
+def _sole_text(shape: Record, name: str) -> str | None:
+    part = shape.fields[name].shape if name in shape.fields else None
+    if not isinstance(part, Literals) or part.classes != (str,) or len(part.allowed) != 1:
+        return None
+    [(_, text)] = part.allowed
+    return str(text)
 
 
 def _finished(mirror: _Mirror, column: Iterable[Any]) -> Column:
@@ -261,7 +307,7 @@ def _finished(mirror: _Mirror, column: Iterable[Any]) -> Column:
     return mirror.finish(column) if mirror.finish else column
 
 
-_BY_SHAPE: dict[type, Callable[[_Maker, Any], _Mirror | None]] = {
+_BY_SHAPE: dict[type, Callable[..., _Mirror | None]] = {
     **dict.fromkeys([Native, Int, Float, Str], _Maker.native),
     **dict.fromkeys([Text, Moment, Binary], _Maker.text),
     **dict.fromkeys([AttrsClass, Dataclass, NamedTupleClass], _Maker.record),

@@ -97,7 +97,7 @@ class JudgedModel(Model):
         self.rehearses = self.sets_up = bool(self.cls.__pydantic_post_init__)
         self.make = self.revive if self.sets_up else self.restore
         self.is_simple = self.only_declared and not self.sets_up
-        self._unset = lru_cache(lambda given: [name for name in self.declared if name not in given])
+        self.unset = lru_cache(lambda given: [name for name in self.declared if name not in given])
         self._strays: dict[str, Stray] = {}
 
     def _stray(self, name: str) -> Stray:
@@ -133,14 +133,13 @@ class JudgedModel(Model):
             return escaped(self.without_lacking(data, budget))
         given = value.__pydantic_fields_set__
         if self.is_simple and notes is None:
-            return data if len(given) == len(data) else self.with_unset(data, given)
+            if len(given) == len(data):
+                return data
+            return {TYPE: OBJECT, VALUE: data, UNSET_NOTE: self.unset(frozenset(given))}
         if unset := [name for name in data if name not in given and name not in self.private]:
             notes = {UNSET_NOTE: unset, **(notes or {})}
         data = {TYPE: OBJECT, VALUE: escaped(data), **notes} if notes else escaped(data)
         return self.rehearsed(value, data, budget) if self.rehearses and not budget.rehearsing else data
-
-    def with_unset(self, data: Any, given: set[str]) -> Any:
-        return {TYPE: OBJECT, VALUE: data, UNSET_NOTE: self._unset(frozenset(given))}
 
     def _with_undeclared(self, value: Any) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
         private, extras = value.__pydantic_private__ or {}, self.extras_of(value)

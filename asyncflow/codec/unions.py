@@ -59,7 +59,7 @@ class OneOf(Shape):
                 budget.room = room
         else:
             raise misfits[0] if len(misfits) == 1 else _deepest(misfits) or self.wrong_value(value)
-        if self._leads_to(member, data, budget):
+        if self.leads_to(member, data, budget):
             return data
         name = name_of(cls)
         if len(self.by_name.get(name, ())) <= 1:
@@ -82,7 +82,8 @@ class OneOf(Shape):
         is_sure = cls is list and members[0].kinds == {list}
         return members[0] if is_sure or all(self.by_kind[kind] == members for kind in members[0].kinds) else None
 
-    def _leads_to(self, member: Shape, data: Any, budget: Budget) -> bool:
+    def leads_to(self, member: Shape, data: Any, budget: Budget) -> bool:
+        """Whether a reader would give this data to the member, with no further tag."""
         if type(data) is dict and data.get(TYPE, OBJECT) != OBJECT:
             return self.by_name.get(data[TYPE], [member]) == [member]
         if self.by_kind.get(type(data)) == [member]:
