@@ -8,8 +8,10 @@ import asyncio
 import contextlib
 
 from asyncflow import (
+    Limit,
     Machine,
     Retry,
+    RetryAfter,
     Skip,
     TaskFailed,
     WaitTimeout,
@@ -78,7 +80,19 @@ async def work(id, x):
     return sealed(mix(id, x))
 
 
-limited = library.task(work.fn, name="limited", limit=1)
+# Limits are taken from the outside in, and those of the inner tasks are never held while waiting, so none can deadlock.
+LEAVES = Limit("leaves", at_once=2, rate=100, burst=2)
+EACH_STEP = Limit("each step", at_once=1, per=lambda id, x: id)
+
+
+@library.task(limits=[EACH_STEP, LEAVES])
+async def limited(id, x):
+    ledger = resource(Ledger)
+    with ledger.holding(("each step", id), 1), ledger.holding("leaves", 2):
+        outcome = await work.fn(id, x)
+        if x % 3 == 0 and ledger.is_first_try():
+            raise RetryAfter(0.03)
+        return outcome
 
 
 @library.task(retry=RETRY)
@@ -90,6 +104,12 @@ async def call(id, x):
 
 
 remote = library.task(call.fn, name="remote", retry=RETRY, task_list="elsewhere")
+
+
+@library.task(retry=RETRY, limits=[EACH_STEP])
+async def exclusive(id, x):
+    with resource(Ledger).holding(("each step", id), 1):
+        return await call.fn(id, x)
 
 
 @library.state
@@ -169,7 +189,7 @@ def start(step, x):
         case "work":
             return (limited if step.flaw == "limited" else work)(step.id, x)
         case "call":
-            return (remote if step.remote else call)(step.id, x)
+            return (remote if step.remote else exclusive if step.exclusive else call)(step.id, x)
         case "child":
             return child(library, [step.id, x])
         case "loop":
@@ -332,10 +352,11 @@ def declare(machine, state):
         begin("state", state.body.id, x)
         if state.skip:
             raise Skip
-        return sealed([await evaluate(state.body, x)])
+        with resource(Ledger).holding(state.name, 1) if state.limit else contextlib.nullcontext():
+            return sealed([await evaluate(state.body, x)])
 
     when = (lambda *_: False) if state.skip == "when" else None
-    machine.state(run, name=state.name, needs=state.needs or Machine.INPUT, when=when)
+    machine.state(run, name=state.name, needs=state.needs or Machine.INPUT, when=when, **state.limit)
 
 
 def machine_for(program):

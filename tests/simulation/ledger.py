@@ -4,6 +4,7 @@ It reads stored records, but shares no logic with the fold.
 """
 
 import asyncio
+import contextlib
 import json
 from collections import Counter, defaultdict
 
@@ -61,6 +62,7 @@ class Ledger:
         self._send_signal, self._on_choice = send_signal, on_choice
         self._outcomes = defaultdict(list)
         self._work_of, self._key_of, self._finished = {}, {}, set()
+        self._holders, self._tried = defaultdict(dict), set()
         self._choices, self._wanted, self._takers = {}, set(), {}
         self._debts, self._excused, self._marks = set(), set(), defaultdict(set)
 
@@ -156,6 +158,24 @@ class Ledger:
         if key in self.books[id := _here()[0]].keys:
             # A worker that has lost the run cannot know what has finished since.
             self.demand(not store.knows_that_it_owns(id), f"{current().state} of run {id} ran after it had finished")
+
+    @contextlib.contextmanager
+    def holding(self, key, places):
+        """A call counts for as long as its worker lives and still has the run, as it had when the call began."""
+        process, id, holders, me = asyncio.get_running_loop().process, _here()[0], self._holders[key], object()
+        if process.store.knows_that_it_owns(id):
+            holders[me] = process, self.books[id], self.books[id].grant, current().state
+        inside = [name for process, book, grant, name in holders.values() if not process.dead and book.grant == grant]
+        self.demand(len(inside) <= places, f"the limit {key} was exceeded, by {inside}")
+        try:
+            yield
+        finally:
+            holders.pop(me, None)
+
+    def is_first_try(self):
+        is_first = _here() not in self._tried
+        self._tried.add(_here())
+        return is_first
 
     def needs_finished(self, task, step, args):
         work = (current().run_id, task, step, args)

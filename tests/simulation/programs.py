@@ -36,10 +36,13 @@ class Program:
             needs = [state.name for state in self.states if random.random() < 0.5]
             skip = random.choice((None,) * 8 + ("when", "raise"))
             body = self._step(random.randint(2, 3 if count > 2 else 4), frozenset())
-            self.states.append(SimpleNamespace(name=f"s{number}", needs=needs, skip=skip, body=body))
+            limit = random.choice(({}, {}, {}, {"limit": 1}, {"limit": 1, "rate": 20}))
+            self.states.append(SimpleNamespace(name=f"s{number}", needs=needs, skip=skip, body=body, limit=limit))
 
     def __str__(self):
-        return "\n".join(f"{state.name}{state.needs} {state.skip=}\n{_shown(state.body, 1)}" for state in self.states)
+        return "\n".join(
+            f"{state.name}{state.needs} {state.skip=} {state.limit}\n{_shown(state.body, 1)}" for state in self.states
+        )
 
     def _step(self, depth, within, blocks=True):
         """`within` names what encloses the step, as far as that rules something out."""
@@ -55,7 +58,7 @@ class Program:
         return self._random.random() < probability
 
     def _work(self, depth, within):
-        flaw = self._random.choice((None,) * 7 + ("raises", "hangs", "limited"))
+        flaw = self._random.choice((None,) * 7 + ("raises", "hangs", "limited", "limited"))
         if self._breaks and "handler" not in within and self._chance(0.3):
             flaw = "broken"
         return {"seconds": self._random.choice(_PAUSES), "flaw": flaw}
@@ -70,7 +73,8 @@ class Program:
     def _call(self, depth, within):
         remote = self._chance(0.15)
         body = self._step(depth, _in_task(within, retried=True, remote=remote))
-        return {"body": body, "remote": remote, "failures": self._random.choice((0, 0, 1, 2))}
+        failures = self._random.choice((0, 0, 1, 2))
+        return {"body": body, "remote": remote, "exclusive": self._chance(0.25), "failures": failures}
 
     def _child(self, depth, within):
         return {"body": self._step(depth, _in_task(within) - {"remote"})}

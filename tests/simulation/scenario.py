@@ -36,7 +36,7 @@ class Scenario:
         self._machine = machine_for(self.program)
         self._ledger = world.ledger = Ledger(self._post, world.ambush)
         world.machines, world.resources = (self._machine, library), {Program: self.program}
-        self._inputs = {f"run{number}": number for number in range(self._random.choice((1, 1, 2)))}
+        self._inputs = {f"run{number}": number for number in range(self._random.choice((1, 1, 2, 3)))}
         self._operator = world.connect("operator")
         self._errands, self._numbers = [], itertools.count()
         self._asked, self._cancelled, self._signals = Counter(), set(), set()
@@ -117,9 +117,8 @@ class Scenario:
             self._insist(self._signal, id, event, value, delay=self._random.choice((0, 0.01, 0.05, 0.2)))
 
     async def _start(self, client, id):
-        run = await client.start(
-            self._machine, self._inputs[id], id=id, delay=self._random.choice((None, None, None, 0.05))
-        )
+        delay, priority = self._random.choice((None, None, None, 0.05)), self._random.choice((0, 0, 1, -1))
+        run = await client.start(self._machine, self._inputs[id], id=id, delay=delay, priority=priority)
         assert self._ledger.books[id].records, f"the start of {id} was acknowledged before it was stored"
         with contextlib.suppress(RunFailed, RunCancelled):
             result = await run.result()
@@ -221,7 +220,9 @@ class Scenario:
         for id, input in self._inputs.items():
             book, status = ledger.books[id], runs[id].row.status
             for kind in (r.Rewound, r.Retried, r.Cancelled):
-                assert book.count(kind) <= self._asked[id, kind], f"run {id} was {kind.__name__} more than was asked"
+                repeats = 2 * (kind is r.Cancelled and book.was_blocked)  # a worker that refuses a run sends them again
+                asked = self._asked[id, kind] * (1 + repeats)
+                assert book.count(kind) <= asked, f"run {id} was {kind.__name__} more than was asked"
             if status == "cancelled":
                 assert book.count(r.Cancelled), f"run {id} is cancelled for no reason"
                 continue
@@ -257,6 +258,8 @@ class Scenario:
             return [task for process in world.processes if not process.dead for task in process.tasks]
 
         assert await self._until(lambda: not leaks(), 5), f"slots, queued bytes or runs leaked: {leaks()}"
+        left = world.memory.queues.of_claimed(self._rows(), ())
+        assert not left, f"places leaked: {left}"
         for worker in world.workers:
             world.dismiss(worker)
         world.spawn(self._operator, self._operator.client.aclose)

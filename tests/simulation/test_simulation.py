@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from asyncflow.runtime.attempt import attempt
+from asyncflow.runtime.attempt import attempt, turn
 from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.replay.order import Order
-from asyncflow.runtime.run import run
+from asyncflow.runtime.run import journal, run, tickets
 from asyncflow.stores.memory import MemoryStore
 from tests.simulation.scenario import Scenario, Violation
 
@@ -89,6 +89,17 @@ def release_despite_unread_mail(monkeypatch):
     monkeypatch.setattr(MemoryStore, "_append", forgetting_mail)
 
 
+def free_places_on_leaving(monkeypatch):
+    monkeypatch.setattr(tickets.Tickets, "leave", lambda self, has_ended: self._run.journal.end_all_tickets())
+    monkeypatch.setattr(
+        turn.Turn, "_ticket", lambda self: None if self._node.children else self._ask(self._gates, "last")
+    )
+
+
+def keep_places_after_the_end(monkeypatch):
+    monkeypatch.setattr(journal.Journal, "end_all_tickets", lambda self: None)
+
+
 def ignore_the_lease(monkeypatch):
     async def permit(*_):
         pass
@@ -121,6 +132,8 @@ def failure_of(seed):
         (hand_over_in_call_order, "a rerun of"),
         (release_despite_unread_mail, "never settled"),
         (ignore_the_lease, "lease had run out"),
+        (free_places_on_leaving, "was exceeded"),
+        (keep_places_after_the_end, "places leaked"),
         (forbid_a_pause, "went from PAUSED"),
         (forbid_waking, "went from WAITING to RUNNING"),
     ],

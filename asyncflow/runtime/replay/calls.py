@@ -305,7 +305,7 @@ class Calls:
 
     async def _see_out(self, node: Node) -> None:
         """Wait for a cancelled call to end. That may race other outcomes, so it too comes in recorded order."""
-        if node.abandoned and node.kind != WAIT and self.order.waiting and not self.closed:
+        if (node.abandoned or node.cancelled) and node.kind != WAIT and self.order.waiting and not self.closed:
             waiter = self.order.expect_end(node.path, node.added)
             if node.path not in self.running:
                 self.order.offer(waiter, node.settled or self.run.journal.stored, None)
