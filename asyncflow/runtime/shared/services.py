@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from collections.abc import Callable
 
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection
@@ -23,6 +24,8 @@ class Services:
     def __init__(self, connection: Connection, catalogue: Catalogue, settings: Settings) -> None:
         self.draining = False
         """The worker is closing, so nothing more is begun."""
+        self.active_runs: Callable[[], int] = int
+        """How many of the worker's runs are not at rest, or are being started."""
         self._supervisor: asyncio.Task[None] | None = None
         self.connection, self.catalogue, self.settings = connection, catalogue, settings
         self.client = LentClient(connection, catalogue)
@@ -38,6 +41,9 @@ class Services:
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""
         self.context.run(CONTEXT.set, None)
+
+    def count_runs_with(self, active: Callable[[], int]) -> None:
+        self.active_runs = active
 
     def begin_draining(self) -> None:
         self.draining = True

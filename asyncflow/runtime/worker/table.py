@@ -48,6 +48,7 @@ class RunTable:
     def __init__(self, services: Services, queues: Mapping[str, Queue], listener: Listener) -> None:
         self._services, self._queues, self._listener = services, queues, listener
         self.runs: dict[str, Resident] = {}
+        services.count_runs_with(lambda: self.active + services.committer.requests)
         self.quarantine = Quarantine(self.runs)
         self._waiting: dict[str, float] = {}
         """Since when each waiting run has waited, oldest first."""

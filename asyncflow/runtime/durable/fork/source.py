@@ -27,6 +27,8 @@ from asyncflow.waiting import resolve
 _RECORD_BYTES = 256 << 10
 _TURN = 1000
 """Items to take before letting the loop turn."""
+_SHARED_TURN = 64
+"""The same beside other runs, each step of which takes several turns."""
 
 
 class Given(NamedTuple):
@@ -250,7 +252,7 @@ class Source(Scope):
             if services.committer.queued > services.tuning.queue_bytes:
                 await services.committer.room()
                 continue
-            for _ in range(min(room, _TURN)):
+            for _ in range(min(room, _SHARED_TURN if services.active_runs() > 1 else _TURN)):
                 item = await anext(source, END) if is_async else next(source, END)
                 if item is END:
                     return
