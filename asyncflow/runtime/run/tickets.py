@@ -22,6 +22,8 @@ from asyncflow.stores import turns
 from asyncflow.stores.turns import IN_LINE, Ask, Bound, Order
 from asyncflow.waiting import resolve
 
+_TICKS_TO_CONFIRM = 20
+
 
 class Run(Protocol):
     state: RunState
@@ -60,7 +62,7 @@ class Tickets:
         self._inherited: list[Ticket] = []
         self._lingering: set[int] = set()
         self._is_in_line = False
-        self._about_to_start = 0
+        self._about_to_start = self._ticks = 0
 
     def inherit(self, stored: Iterable[turns.Ticket], was_at_rest: bool) -> None:
         for each in sorted(stored, key=lambda each: each.id):
@@ -193,7 +195,14 @@ class Tickets:
         node = self._run.state.nodes.get(ticket.path)
         return node is not None and node.status == OPEN and ticket.seq >= max(node.added, node.round)
 
-    def tidy(self, has_rested: bool = False) -> None:
+    def tick(self, is_running: bool) -> None:
+        """No grant comes to a run that has been taken away. Only a commit shows that, so one is made now and then."""
+        self.tidy(has_rested=False)
+        self._ticks = self._ticks + 1 if is_running and self._waiting else 0
+        if self._ticks % _TICKS_TO_CONFIRM == _TICKS_TO_CONFIRM - 1:
+            self._run.journal.flush()
+
+    def tidy(self, has_rested: bool) -> None:
         """For a run that has loaded. Once it `has_rested`, its reruns have come to all the calls that they will."""
         if self._inherited:
             inherited, self._inherited, members = self._inherited, [], self._run.scheduler.members

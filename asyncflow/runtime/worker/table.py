@@ -193,7 +193,7 @@ class RunTable:
     def tick(self) -> None:
         for run in self.runs.values():
             if run.tickets is not None and run.phase in (RUNNING, WAITING):
-                run.tickets.tidy()
+                run.tickets.tick(is_running=run.phase is RUNNING)
             run.journal.catch_up()
         self.check_unsettled()
         now, interval = time.monotonic(), self._services.tuning.pinned_seconds
