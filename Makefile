@@ -28,7 +28,7 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# SUITES=all runs every suite; the default is the side-by-side one.
+# SUITES=all runs every suite; the default is the two that run beside peers.
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(SUITES)
 

@@ -19,13 +19,13 @@ from benchmarks.harness.bench import STORES, Bench, Unavailable
 from benchmarks.harness.probe import ProbeFailed
 from benchmarks.harness.report import Table
 
-SUITES = ("peers", "scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead")
+SUITES = ("peers", "queues", "scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead")
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"all, or some of {', '.join(SUITES)}; the default is peers")
+    add("suites", nargs="*", metavar="SUITE", help=f"all, or some of {', '.join(SUITES)}; the default is the first two")
     add("--case", action="append", metavar="NAME", help="only this case of the suites; may be repeated")
     add("--rounds", type=int, help="how many samples a median has (default: 3); the longest cases run once")
     add("--store", choices=STORES, default="sqlite", help="for the scale, waiting, pools and wide suites")
@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
-    names = SUITES if "all" in options.suites else options.suites or ["peers"]
+    names = SUITES if "all" in options.suites else options.suites or SUITES[:2]
     suites = {name: importlib.import_module(f"benchmarks.suites.{name}").CASES for name in names}
     known = [case.__name__ for cases in suites.values() for case in cases]
     if unknown := set(options.case or ()) - set(known):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import postgres
 
-SUITES = ["scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead"]
+SUITES = ["queues", "scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead"]
 
 
 def test_the_suites_that_need_no_peers_run_and_check_their_results(tmp_path):
@@ -22,5 +22,5 @@ def test_the_suites_that_need_no_peers_run_and_check_their_results(tmp_path):
     suites = json.loads(results.read_text())["suites"]
     assert list(suites) == SUITES
     for name, tables in suites.items():
-        assert tables or (name == "fleet" and postgres.available())
+        assert tables or (name in ("queues", "fleet") and postgres.available())
         assert all(table["figures"] and f"### {table['title']}" in done.stdout for table in tables)
