@@ -24,6 +24,7 @@ from asyncflow import (
 )
 from asyncflow.testing import VirtualClock
 from tests.support import eventually, forever, reaches
+from tests.support.tapped import Tapped
 
 pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
 
@@ -265,6 +266,27 @@ async def test_a_rate_is_kept_by_calls_that_were_granted_while_the_threads_were_
         free.set()
         await run.result()
     assert starts[-1] - starts[0] > 0.2
+
+
+async def test_a_distant_store_does_not_make_calls_pay_twice(m):
+    asked = []
+
+    async def slowly(operations, commit):
+        asked.extend(ask for each in operations if getattr(each, "turns", None) for ask in each.turns.asks)
+        await asyncio.sleep(0.08 * bool(asked))
+        return await commit()
+
+    @m.task(rate=1000)
+    async def call() -> None: ...
+
+    @m.state
+    async def main() -> None:
+        for _ in range(5):
+            await call()
+
+    async with Runtime(m, store=Tapped("memory://", commit=slowly)) as runtime:
+        await runtime.run(m)
+    assert len(asked) < 10
 
 
 async def test_the_newest_worker_to_open_sets_the_number(start):

@@ -137,13 +137,13 @@ class Turn:
             await self._tickets.time_of(ticket)
 
     async def keep_to_rates(self, stands_down: Callable[[], bool]) -> bool:
-        """Pay again if it is too late to start. Each try is allowed more time, as the store may be far away."""
+        """Pay again if it is too late to start. Each try is allowed more time, so that a busy worker gets to start."""
         services = self._run.services
         allowed = max([_LATE_SECONDS, *[_LATE_SHARE * cost / (b.rate or 1) for b, cost in self._rates.values()]])
         while not stands_down():
             if (paid := self._paid) is None or paid.at is None:
                 return True
-            is_late = paid.may_be_spent or services.clock.time() > paid.at + allowed
+            is_late = paid.may_be_spent or services.clock.time() > paid.at + services.limits.lag + allowed
             if not (is_late or services.limits.is_closed(paid.lane, paid.at)):
                 return True
             self._paid, allowed = self._pay_again("first"), 2 * allowed

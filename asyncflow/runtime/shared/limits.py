@@ -13,6 +13,7 @@ Lane = tuple[int, ...]
 _LATELY = 4
 """In polls."""
 _MOST_REMEMBERED = 4096
+_MOST_LAG = 0.5
 
 
 def bounds_of(limit: Limit) -> list[Bound]:
@@ -35,6 +36,7 @@ class Limits:
         self._closed: dict[int, float] = {}
         self._to_answer: list[Callable[[], None]] = []
         self._served: deque[set[Lane]] = deque([set()], _LATELY)
+        self._lags = deque([0.0], 2)
 
     def gates(self, limit: Limit, key: bytes) -> list[tuple[int, Bound]]:
         """A local limit is one whose gates no other worker names."""
@@ -68,8 +70,16 @@ class Limits:
         for callback in callbacks:
             callback()
 
-    def note_grant(self, lane: Lane) -> None:
+    def note_grant(self, lane: Lane, lag: float) -> None:
+        """`lag` is how long after its time it came."""
+        if not self._served[-1]:
+            self._lags.append(min(max(lag, 0.0), _MOST_LAG))
         self._served[-1].add(lane)
+
+    @property
+    def lag(self) -> float:
+        """How late grants come as a rule, as from a distant store. That does not bunch starts, as one stall would."""
+        return min(self._lags)
 
     def is_moving(self, lane: Lane) -> bool:
         """Whether a call that waited in that lane, and in this worker's memory, has lately been granted."""
