@@ -11,6 +11,7 @@ from operator import attrgetter
 import attrs
 
 from asyncflow.errors import UsageError
+from asyncflow.stores.memory_oversight import MemoryOversight
 from asyncflow.stores.memory_queues import Queues
 from asyncflow.stores.priorities import claim_by_priority
 from asyncflow.stores.protocol import (
@@ -92,6 +93,9 @@ class Memory:
     timers: dict[str, list[tuple[float, str]]] = attrs.Factory(dict)
     """Heaps by machine, of the runs with no holder that are due at some time, and not at once."""
     queues: Queues = attrs.Factory(Queues)
+    members: dict[str, tuple[str, float]] = attrs.Factory(dict)
+    """What each worker said as it enrolled, and its lease."""
+    schedules: dict[str, dict[str, object]] = attrs.Factory(dict)
     commits: int = 0
     mail_limit: int = MAIL_LIMIT
 
@@ -135,7 +139,8 @@ class MemoryStore:
     async def open_to_read(self) -> None:
         pass
 
-    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
+    async def enrol(self, machines: Collection[str], leftovers: bool, about: str = "{}") -> None:
+        self._memory.members[self._worker] = about, self._lease or 0.0
         self._machines, self._leftovers = machines, leftovers
         self._enrol()
 
@@ -158,6 +163,7 @@ class MemoryStore:
 
     async def close(self) -> None:
         self._memory.hints.pop(self._worker, None)
+        self._memory.members.pop(self._worker, None)
         if self._lease is not None:
             self._lease = None
             self._memory.leases[self._worker] = 0.0
@@ -222,6 +228,7 @@ class MemoryStore:
             self._stay_known()
         row = Row(number, op.id, op.machine, op.status, None, owner, op.epoch, op.batch.count, 0, None, now, now)
         row.priority, self._runs[op.id] = op.priority, _Run(row, [op.batch])
+        row.parent, row.labels = op.watcher, op.labels
         if op.due is not None:
             self._set_due(row, op.due, now)
         if op.machine[-1:] == UNLISTED:
@@ -558,8 +565,13 @@ class MemoryStore:
 
         old = (id for id, run in self._runs.items() if run.row.updated <= before and is_spent(run))
         doomed = list(itertools.islice(old, limit))
+        self._drop(doomed)
+        return bool(doomed)  # what they watched may be next
+
+    def _drop(self, doomed: Collection[str]) -> None:
         for id in doomed:
             run = self._runs.pop(id)
+            self._withdraw(run)
             self._memory.ticks.get(run.row.machine, {}).pop(id, None)
             if id in (successors := self._memory.successors.get(name_of(id), {})):
                 del successors[id]
@@ -571,7 +583,17 @@ class MemoryStore:
                 self._runs[watcher].watching.pop(id, None)
             for watched in run.watching.keys() & self._runs.keys():
                 self._runs[watched].watchers.pop(id, None)
-        return bool(doomed)  # what they watched may be next
+
+    def _erase(self, ids: Collection[str], now: float) -> None:
+        self._memory.commits += 1
+        self._serve([(id, 0, Turns(ends_all=True)) for id in ids], now)
+        self._drop(ids)
+        for row in filter(None, [self._newest(name_of(id)) for id in ids]):
+            row.superseded = False
+        self._hint_to_others()
+
+    def oversight(self) -> MemoryOversight:
+        return MemoryOversight(self._memory, self._erase)
 
     async def version(self) -> int:
         return self._memory.commits - self._own_commits

@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import cast
 
+from asyncflow.stores.oversight import Usage
 from asyncflow.stores.protocol import Row
-from asyncflow.stores.sqlite import tickets
+from asyncflow.stores.sqlite import tickets, usage
 from asyncflow.stores.turns import Bound, Queueing, Ticket
 
 
@@ -49,6 +50,12 @@ class Queues:
         if ordered and (new := [(r.id, r.machine, r.priority) for r in rows if r.seq == 1 and r.machine in ordered]):
             tickets.line_up(self._used(), new)
         return _tickets(tickets.of_runs(self._db, [row.id for row in rows])) if self._db and rows else []
+
+    def usage(self) -> list[Usage]:
+        return usage.of_limits(self._db) if self._db else []
+
+    def waiting_runs(self) -> set[object]:
+        return usage.waiting_runs(self._db) if self._db else set()
 
     def queueing(self, id: str) -> list[Queueing]:
         waiting = tickets.queueing(self._db, id) if self._db else []

@@ -17,12 +17,15 @@
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.turns import Bound, Queueing, Ticket, Turns
+
+if TYPE_CHECKING:
+    from asyncflow.stores.oversight import Oversight
 
 Status = Literal["running", "waiting", "completed", "failed", "cancelled", "blocked"]
 
@@ -79,6 +82,10 @@ class Row(Value):
     priority: int = 0
     superseded: bool = False
     """It has been given a successor."""
+    parent: str | None = None
+    """The watcher with which it was created."""
+    labels: str | None = None
+    """A JSON object of strings."""
 
 
 class Entry(Value):
@@ -121,6 +128,7 @@ class Create(Value):
     after: str | None = None
     """The newest run of its name, which must be final and whose epoch rises. If None, the name must have no run."""
     messages: Sequence["Send"] = ()
+    labels: str | None = None
 
     def is_plain_start(self) -> bool:
         """Whether it only begins a run on this worker. It compares the whole, as `Append.is_step` does."""
@@ -167,6 +175,11 @@ class Append(Value):
     @property
     def refuses(self) -> bool:
         return self.release and self.status == "blocked"
+
+    @property
+    def queues(self) -> bool:
+        """Whether it parks a run that waits for a limit."""
+        return self.release and self.turns is not None and bool(self.turns.waiting)
 
     @property
     def next_seq(self) -> int:
@@ -249,8 +262,10 @@ class Store(Protocol):
     async def open_to_read(self) -> None:
         """Open it without creating or migrating anything. Its reads then work on any earlier format too."""
 
-    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
+    async def enrol(self, machines: Collection[str], leftovers: bool, about: str = "{}") -> None:
         """Be offered these machines' refused runs until closing. With `leftovers`, claim no others."""
+
+    def oversight(self) -> "Oversight": ...
 
     async def define(self, bounds: Collection[Bound]) -> None:
         """From now on these are the numbers of their limits, whatever a ticket says."""

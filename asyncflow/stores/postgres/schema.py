@@ -28,6 +28,9 @@ _FUNCTIONS = [
     "reads",
     "purge",
     "receipts",
+    "tallies",
+    "oversight",
+    "deleting",
     "settings",
 ]
 

@@ -16,6 +16,7 @@ from asyncflow.stores.postgres.address import Address
 from asyncflow.stores.postgres.enlisting import Enlisted
 from asyncflow.stores.postgres.hints import Hints
 from asyncflow.stores.postgres.lease import Lease
+from asyncflow.stores.postgres.oversight import PostgresOversight
 from asyncflow.stores.postgres.pool import Pool
 from asyncflow.stores.postgres.receipts import PostgresReceipts
 from asyncflow.stores.postgres.schema import FORMAT
@@ -109,10 +110,11 @@ class PostgresStore:
             failure = self._address.failure(error)
         raise failure
 
-    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
-        self._machines, self._leftovers, self._enrolled = machines, leftovers, False
+    async def enrol(self, machines: Collection[str], leftovers: bool, about: str = "{}") -> None:
+        self._machines, self._leftovers, self._about, self._enrolled = machines, leftovers, about, False
         [(known,)] = await self._writer.call("enrol", FORMAT, self._worker, list(machines), repeatable=True)
         if known:
+            await self._writer.call("introduce", FORMAT, self._worker, about, repeatable=True)
             await self._writer.call("offer_again", FORMAT, list(machines), repeatable=True)
             self._enrolled = True
 
@@ -135,6 +137,9 @@ class PostgresStore:
                         await self._writer.call("leave", FORMAT, self._worker, repeatable=True)
                         self._hints.send()
                     await self._hints.flush()
+
+    def oversight(self) -> PostgresOversight:
+        return PostgresOversight(self._ask, self._hints.send)
 
     def receipts(self) -> PostgresReceipts:
         return PostgresReceipts(self.within, self._ask)
@@ -170,7 +175,7 @@ class PostgresStore:
     async def poll(self, poll: Poll) -> Work:
         with self._noting_failure():
             if self._machines and not self._enrolled:  # it was taken for dead
-                await self.enrol(self._machines, self._leftovers)
+                await self.enrol(self._machines, self._leftovers, self._about)
             [found] = await self._writer.call(
                 "poll",
                 FORMAT,

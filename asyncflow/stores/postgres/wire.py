@@ -90,6 +90,8 @@ class _Packer:
             epoch=op.epoch,
             due=op.due,
             priority=op.priority,
+            parent=op.watcher,
+            labels=op.labels,
             count=op.batch.count,
             time=op.batch.time,
         )
@@ -130,6 +132,7 @@ class _Packer:
                 "reason": op.reason,
                 "release": op.release,
                 "due": op.due,
+                "queues": op.turns is not None and op.queues,
                 "batches": [self._with_body(b.body, seq=b.seq, count=b.count, time=b.time) for b in op.batches],
             }
         )

@@ -46,10 +46,36 @@ def _lock_by_sqlite(file: Path, create: bool) -> sqlite3.Connection | None:
     return db
 
 
+def _file_of(database: Path, worker: str) -> Path:
+    return Path(f"{database}-worker-{worker}")
+
+
+def _lease_of(worker: str) -> float:
+    return int(worker.partition("-")[2]) / 1000
+
+
+def has_left(database: Path, worker: str) -> bool:
+    return not _file_of(database, worker).exists()
+
+
+def seen_alive(database: Path, worker: str) -> float | None:
+    """When the worker last renewed its lease, unless it is dead or frozen. This goes by the wall clock."""
+    file = _file_of(database, worker)
+    try:
+        touched = file.stat().st_mtime
+    except FileNotFoundError:
+        return None
+    with contextlib.suppress(sqlite3.Error, OSError):  # another user's file, which leaves the lease to decide
+        if (lock := _lock(file, create=False)) is not None:
+            lock.close()
+            return None
+    return touched if time.time() - touched <= _lease_of(worker) else None
+
+
 class Presence:
     def __init__(self, database: Path, lease: float) -> None:
         self.worker = f"{secrets.token_hex(6)}-{round(lease * 1000)}"
-        self._prefix = f"{database}-worker-"
+        self._database, self._prefix = database, f"{database}-worker-"
         self._seen: dict[str, tuple[int, float]] = {}
         self._held = self._announce()
         for name in glob.glob(glob.escape(self._prefix) + "[0-9a-f]" * 12 + "-*"):
@@ -57,7 +83,7 @@ class Presence:
                 self.is_gone(worker)
 
     def _file(self, worker: str) -> Path:
-        return Path(self._prefix + worker)
+        return _file_of(self._database, worker)
 
     def _announce(self) -> locks.LockFile | sqlite3.Connection:
         while True:
@@ -96,4 +122,4 @@ class Presence:
             return True
         if self._seen.get(worker, (None,))[0] != touched:
             self._seen[worker] = touched, time.monotonic()
-        return time.monotonic() - self._seen[worker][1] > int(worker.partition("-")[2]) / 1000
+        return time.monotonic() - self._seen[worker][1] > _lease_of(worker)

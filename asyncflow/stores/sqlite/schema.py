@@ -6,7 +6,7 @@ from pathlib import Path
 
 from asyncflow.errors import StoreError
 from asyncflow.stores.protocol import Outdated, Row
-from asyncflow.stores.sqlite import tickets
+from asyncflow.stores.sqlite import tallies, tickets
 from asyncflow.stores.sqlite.connection import Connection, check_library, connection_class
 
 APPLICATION_ID = int.from_bytes(b"asfl")
@@ -85,7 +85,8 @@ MIGRATIONS = [
     alter table inbox add column key text;  -- only for a message
     drop index inbox_due;
     create index inbox_due on inbox(run, due, at);
-    {tickets.TABLES}
+    {tickets.TABLES};
+    {tallies.TABLES}
     """,
 ]
 """Step n takes a database from format n to format n + 1. A released step never changes."""
@@ -146,7 +147,9 @@ def _existing_format(db: sqlite3.Connection, path: Path) -> int:
 def prepare_to_read(db: sqlite3.Connection, path: Path) -> None:
     """Let this connection read the file in whichever format it has."""
     if _existing_format(db, path) < 2:
-        db.execute("create temp view all_runs as select *, 0 priority, 0 superseded from runs")
+        db.execute(
+            "create temp view all_runs as select *, 0 priority, 0 superseded, null parent, null labels from runs"
+        )
 
 
 def prepare(db: sqlite3.Connection, path: Path, create: bool, count_workers: Callable[[], int]) -> None:
@@ -174,8 +177,11 @@ def _migrate(db: sqlite3.Connection, path: Path, version: int, count_workers: Ca
             "earlier release are using it; stop them first. Nothing has been changed"
         )
     for migration in MIGRATIONS[version:]:
-        for statement in migration.split(";"):
-            db.execute(statement)
+        statement = ""
+        for part in migration.split(";"):
+            if sqlite3.complete_statement(statement := f"{statement}{part};"):  # a trigger has several parts
+                db.execute(statement)
+                statement = ""
     if version < 2:
         db.execute(_FENCE if version else _WINDOW)
     db.execute(f"pragma application_id = {APPLICATION_ID}")

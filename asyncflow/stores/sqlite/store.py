@@ -21,7 +21,7 @@ from asyncflow.stores.protocol import (
     Transaction,
     Work,
 )
-from asyncflow.stores.sqlite import claims, offers, queues, reads, schema, writes
+from asyncflow.stores.sqlite import claims, offers, oversight, queues, reads, schema, writes
 from asyncflow.stores.sqlite.presence import Presence
 from asyncflow.stores.sqlite.thread import ConnectionThread
 from asyncflow.stores.turns import Bound, Queueing
@@ -79,11 +79,12 @@ class SqliteStore:
         finally:
             onlooker.leave()
 
-    async def enrol(self, machines: Collection[str], leftovers: bool) -> None:
+    async def enrol(self, machines: Collection[str], leftovers: bool, about: str = "{}") -> None:
         assert self._presence is not None
         self._machines, self._leftovers = machines, leftovers
         if machines:
             await self._writer.run(offers.enrol, self._presence.worker, machines)
+            await self._writer.run(oversight.introduce, self._path, self._presence.worker, about)
         await self._writer.run(schema.check_format, self._path)  # a migration may have missed it as it opened
 
     async def define(self, bounds: Collection[Bound]) -> None:
@@ -110,6 +111,9 @@ class SqliteStore:
 
     def within(self, connection: object) -> Transaction:
         raise UsageError("connection= needs a PostgreSQL store")
+
+    def oversight(self) -> oversight.SqliteOversight:
+        return oversight.SqliteOversight(self._path, self._ask, self._writer.run, self._check)
 
     def renew(self) -> None:
         if self._presence is not None:

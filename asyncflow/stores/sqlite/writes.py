@@ -22,9 +22,11 @@ _ROWS = 64
 _NUMBER = "(select number from all_runs where id = ?)"
 
 _CREATE = (
-    """insert into all_runs(id, machine, status, owner, epoch, seq, due, created, updated, priority, since)
-    select * from (values {}) where not exists(select 1 from successors where name = column1) on conflict do nothing""",
-    "(?,?,?,?,?,?,?,?,?,?,?)",
+    """insert into all_runs(
+        id, machine, status, owner, epoch, seq, due, created, updated, priority, since, parent, labels
+    ) select * from (values {}) where not exists(select 1 from successors where name = column1)
+    on conflict do nothing""",
+    "(?,?,?,?,?,?,?,?,?,?,?,?,?)",
 )
 _HISTORY = "insert into history values {}", f"({_NUMBER},?,?,?,?)"
 _FENCED = "from (values {}) v where id = column1 and epoch = column2 and seq = column3"
@@ -37,7 +39,10 @@ _STATUS = """, reason = column7, status = case
 # The commonest append leaves the status and `due` as they are, and so touches no index.
 _ADVANCE = f"{_PROGRESS} {_FENCED} and status = 'running' and due is null", "(?,?,?,?,?)"
 _UPDATE = f"{_PROGRESS} {_STATUS} {_FENCED}", "(?,?,?,?,?,?,?,?)"
-_RELEASE = f"{_PROGRESS} {_STATUS}, owner = null, epoch = epoch + 1, since = 0 {_FENCED}", "(?,?,?,?,?,?,?,?)"
+_RELEASE = (
+    f"{_PROGRESS} {_STATUS}, owner = null, epoch = epoch + 1, since = 0, asked = column9 {_FENCED}",
+    "(?,?,?,?,?,?,?,?,?)",
+)
 _WATCH = (
     """insert or ignore into watchers select run.number, watcher.number
     from (values {}) v join all_runs run on run.id = column1 join all_runs watcher on watcher.id = column2""",
@@ -134,7 +139,10 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
         if op.is_step():
             advances.append(row)
         else:
-            (releases if op.release else updates).append((*row, op.status, op.reason, op.due))
+            if op.release:
+                releases.append((*row, op.status, op.reason, op.due, now if op.queues else None))
+            else:
+                updates.append((*row, op.status, op.reason, op.due))
             read += op.read
             uncommon.append(op)
             if op.refuses:
@@ -176,7 +184,8 @@ def _create(db: Connection, ops: list[Create], worker: str | None, now: float) -
     rows, history = [], []
     for op in ops:
         batch, owner = op.batch, worker if op.owned else None
-        rows.append((op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now, op.priority, now))
+        row = op.id, op.machine, op.status, owner, op.epoch, batch.count, op.due, now, now, op.priority, now
+        rows.append((*row, op.watcher, op.labels))
         history.append((op.id, batch.seq, batch.count, batch.time, batch.body))
     if _many(db, _CREATE, rows) != len(rows):
         return False

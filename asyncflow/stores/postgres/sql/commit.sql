@@ -47,11 +47,14 @@ declare
     stamped float8 := stamp(now);
 begin
     with made as (
-        insert into runs(id, machine, status, owner, epoch, seq, due, created, updated, finished, priority, since)
+        insert into runs(
+            id, machine, status, owner, epoch, seq, due, created, updated, finished, priority, since, parent, labels
+        )
         select op.id, machine, op.status, case when owned then worker end, op.epoch, count, due, now, now,
-            case when op.status in ('completed', 'cancelled') then now end, op.priority, stamped
+            case when op.status in ('completed', 'cancelled') then now end, op.priority, stamped, op.parent, op.labels
         from jsonb_to_recordset(ops) op(
-            id text, machine text, status text, owned boolean, epoch bigint, count integer, due float8, priority integer
+            id text, machine text, status text, owned boolean, epoch bigint, count integer, due float8, priority integer,
+            parent text, labels text
         )
         where not exists(select from run_named(op.id))
             and not exists(select from successors where of_name = brief(op.id) offset 0)
@@ -219,7 +222,7 @@ begin
             then exists(select from inbox where run = number and key is not null offset 0) else false end held_back
         from jsonb_to_recordset(ops) op(
                 n integer, id text, epoch bigint, seq bigint, next bigint,
-                status text, reason text, release boolean, due float8, batches jsonb
+                status text, reason text, release boolean, due float8, queues boolean, batches jsonb
             ),
             run_named(op.id) run
         where (run.epoch, run.seq) = (op.epoch, op.seq)
@@ -233,6 +236,7 @@ begin
             owner = case when not release then owner end,
             epoch = runs.epoch + release::integer,
             since = case when release then 0 else since end,
+            asked = case when queues then now end,
             crashes = case when next = op.seq then crashes else 0 end,
             finished = case when op.status in ('completed', 'cancelled') and not held_back then now end,
             due = least(op.due, (select due from inbox where run = op.number order by due limit 1))

@@ -39,12 +39,16 @@ end $$;
 alter table format replica identity full;
 
 alter table workers
+    add column about text,
     add column machines text[],  -- null until the worker has enrolled
     add column server timestamptz;  -- when the server that granted the lease was started
 
 alter table runs
     add column priority integer not null default 0,
     add column superseded boolean not null default false,
+    add column parent text collate "C",
+    add column labels text,  -- a JSON object
+    add column asked float8,  -- when it was last released, if that was to wait for a limit
     add column since float8 not null default 0,  -- while `due` is 0, when it fell due
     add column refusers text[],  -- null if the run has not been refused
     add column refusal text,
@@ -104,6 +108,41 @@ create index tickets_waiting on tickets(lane, rank, turn) where granted is null 
 create index tickets_in_line on tickets(line, rank, turn, id) where line is not null;
 create index tickets_granted on tickets(granted) where granted is not null;
 
+-- Finding and counting runs. Earlier formats kept a run's parent only in its first record, and among its watchers.
+update runs set parent = found.id from (
+    select distinct on (run) run, parent.id
+    from watchers join runs parent on parent.number = watcher join history using (run)
+    where watcher < run and history.seq = 1 and position(convert_to(parent.id, 'UTF8') in body) > 0
+    order by run, watcher
+) found where number = found.run;
+create table tags(tag text collate "C", run bigint, primary key (tag, run));
+insert into tags select brief(chr(31) || parent), number from runs where parent is not null;
+
+-- No other query has these expressions, so the planner never has a choice between this index and another.
+create index runs_listed on runs(brief(status || machine), (number + 0)) where owner is null and number + 0 > 0;
+create index runs_asking on runs(brief(machine), asked) where asked is not null and owner is null;
+create index runs_asking_until on runs(brief(machine), due) where asked is not null and owner is null and due > 0;
+
+create table tallies(
+    block bigint not null, machine text collate "C" not null, status text not null,
+    runs bigint not null, queued bigint not null,
+    explained bigint not null,  -- how many have a reason
+    earliest float8, latest float8
+) with (fillfactor = 70);
+create unique index tallies_named on tallies(block, brief(machine), status);
+create table tally_changes(
+    number bigint generated always as identity, block bigint not null, updated float8,
+    runs integer not null, queued integer not null, explained integer not null,
+    machine text collate "C" not null, status text not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+alter table tallies replica identity full;
+alter table tally_changes replica identity full;
+create type search as (
+    machine text, status text, tags text[], since float8, until float8, error text, before bigint, most_weighed integer
+);
+
+create table schedules(name text collate "C" primary key, facts jsonb not null);
+
 -- Roles that were granted the tables of the time go on working.
 do $$
 declare
@@ -114,7 +153,8 @@ begin
         from pg_class, aclexplode(relacl) where oid = 'runs'::regclass
     loop
         execute format(
-            'grant %s on offers, entries, successors, turns, bounds, gates, lanes, tickets to %s',
+            'grant %s on offers, entries, successors, turns, bounds, gates, lanes, tickets, '
+            'tallies, tally_changes, tags, schedules to %s',
             granted.privilege_type, granted.role
         );
     end loop;

@@ -6,7 +6,7 @@ begin
     return query
         select number, id, machine, status, reason, owner, epoch, seq, checkpoint,
             least(due, (select min(due) from arrivals where run = number)), created, updated, crashes, finished,
-            priority, superseded, since, refusers, refusal, offered
+            priority, superseded, parent, labels, asked, since, refusers, refusal, offered
         from unnest(names) name, lateral (select * from runs where brief(id) = brief(name) offset 0) named;
 end $$;
 

@@ -1,0 +1,94 @@
+-- Keeping the tallies and tags of `stores/oversight.py`. A block is 4,096 numbers.
+--
+-- * A commit never updates a tally, which would make it wait for other commits. It adds rows to `tally_changes`.
+-- * Now and then a commit rolls those up into `tallies`, unless another is doing so. A reader adds the two together.
+
+-- Of a run with no owner, leaving out timers that have fallen due.
+create or replace function is_queued(status text, due float8, asked float8) returns integer language sql immutable as $$
+    select (status in ('running', 'waiting', 'failed') and (due <= 0 or asked is not null) is true)::integer
+$$;
+
+create or replace function tags_of(parent text, labels text) returns text[] language plpgsql immutable as $$
+begin
+    return case when parent is not null then array[brief(chr(31) || parent)] end
+        || case when labels is not null then array(
+            select brief(key || chr(31) || value) from json_each_text(labels::json)
+        ) end;
+end $$;
+
+create or replace function roll_up() returns void language plpgsql as $$
+begin
+    -- An application's transaction of a stricter kind would fail for a row that another had rolled up.
+    if current_setting('transaction_isolation') <> 'read committed'
+        or not pg_try_advisory_xact_lock(hashtextextended('asyncflow tallies ' || current_schema, 0))
+    then
+        return;
+    end if;
+    with changes as (
+        delete from tally_changes returning *
+    )
+    insert into tallies as t
+    select block, machine, status, sum(runs), sum(queued), sum(explained), min(updated), max(updated)
+    from changes group by block, machine, status
+    on conflict (block, brief(machine), status) do update set
+        runs = t.runs + excluded.runs, queued = t.queued + excluded.queued, explained = t.explained + excluded.explained,
+        earliest = least(t.earliest, excluded.earliest), latest = greatest(t.latest, excluded.latest);
+    delete from tallies where runs = 0;
+end $$;
+
+create or replace function all_tallies() returns setof tallies language sql stable as $$
+    select block, machine, status, sum(runs)::bigint, sum(queued)::bigint, sum(explained)::bigint,
+        min(earliest), max(latest)
+    from (
+        select * from tallies
+        union all select block, machine, status, runs, queued, explained, updated, updated from tally_changes
+    ) parts
+    where status <> 'purged' group by block, machine, status having sum(runs) > 0
+$$;
+
+create or replace function track_run() returns trigger language plpgsql set search_path from current as $$
+declare
+    made bigint;
+    rolls boolean := false;
+begin
+    if tg_op <> 'INSERT' and old.owner is null then
+        insert into tally_changes(block, machine, status, runs, queued, explained) values (
+            old.number / 4096, old.machine, old.status, -1, -is_queued(old.status, old.due, old.asked),
+            -(old.reason is not null)::integer
+        ) returning number into made;
+        rolls := made % 8192 = 0;
+    end if;
+    if tg_op <> 'DELETE' and new.owner is null then
+        insert into tally_changes(block, machine, status, runs, queued, explained, updated) values (
+            new.number / 4096, new.machine, new.status, 1, is_queued(new.status, new.due, new.asked),
+            (new.reason is not null)::integer, new.updated
+        ) returning number into made;
+        rolls := rolls or made % 8192 = 0;
+    end if;
+    if tg_op = 'INSERT' and coalesce(new.parent, new.labels) is not null then
+        insert into tags select unnest(tags_of(new.parent, new.labels)), new.number;
+    elsif tg_op = 'DELETE' and coalesce(old.parent, old.labels) is not null then
+        delete from tags where tag = any(tags_of(old.parent, old.labels)) and run = old.number;
+    end if;
+    if rolls then
+        perform roll_up();
+    end if;
+    return null;
+end $$;
+
+drop trigger if exists new_runs_are_tracked on runs;
+drop trigger if exists changed_runs_are_tracked on runs;
+drop trigger if exists deleted_runs_are_tracked on runs;
+create trigger new_runs_are_tracked after insert on runs for each row
+    when (new.owner is null or new.parent is not null or new.labels is not null) execute function track_run();
+create trigger changed_runs_are_tracked after update on runs for each row
+    when (old.owner is null or new.owner is null) execute function track_run();
+create trigger deleted_runs_are_tracked after delete on runs for each row execute function track_run();
+
+-- Counted afresh by each migration, whose steps may have changed runs before there were triggers.
+delete from tally_changes;
+delete from tallies;
+insert into tallies
+select number / 4096, machine, status, count(*), sum(is_queued(status, due, asked)), count(reason),
+    min(updated), max(updated)
+from runs where owner is null group by 1, 2, 3;

@@ -1,0 +1,59 @@
+"""Deleting runs from a SQLite store, with their families."""
+
+import json
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+from asyncflow.stores.oversight import Obstacle
+from asyncflow.stores.protocol import name_of
+from asyncflow.stores.sqlite import queues
+from asyncflow.stores.sqlite.schema import Check, begin
+from asyncflow.stores.turns import Turns
+
+# A run that is older than its parent had an earlier parent of that id.
+_FAMILY = """with recursive family(number, id) as (
+        select number, id from all_runs
+        where number in (select number from all_runs where id = ?2 union all select run from successors where name = ?2)
+            and number <= (select number from all_runs where id = ?1)
+        union select child.number, child.id from family
+        cross join tags on tag = char(31) || family.id and run > family.number
+        cross join all_runs child on child.number = run
+    ) select json_group_array(number) from family"""
+_GIVEN = "(select value from json_each(?1))"
+_OBSTACLE = f"""select * from (
+        select 'unfinished', id, status from all_runs
+        where number in {_GIVEN} and +status in ('running', 'waiting', 'blocked') order by id <> ?2, number
+    ) union all select 'watcher', id, status from watchers cross join all_runs on number = watcher
+    where run in {_GIVEN} and +watcher not in {_GIVEN} and +status not in ('completed', 'cancelled', 'purged')
+    limit 1"""
+_TABLES = "history", "checkpoints", "inbox", "mail_keys", "entries", "offers", "watchers"
+
+
+def delete(db: Connection, ids: Sequence[str], now: float, check: Check) -> list[Obstacle | None]:
+    begin(db, check)
+    obstacles = [_delete(db, id, now) for id in ids]
+    db.execute("commit")
+    return obstacles
+
+
+def _delete(db: Connection, id: str, now: float) -> Obstacle | None:
+    [family] = db.execute(_FAMILY, [id, name_of(id)]).fetchall()
+    for obstacle in db.execute(_OBSTACLE, [*family, id]).fetchall():
+        return Obstacle(*obstacle)
+    ticketed = f"select id from all_runs where number in (select run from tickets where run in {_GIVEN})"
+    if turns := {each: Turns(ends_all=True) for (each,) in db.execute(ticketed, family).fetchall()}:
+        queues.serve(db, turns, now)
+    for table in _TABLES:
+        db.execute(f"delete from {table} where run in {_GIVEN}", family)
+    db.execute(f"delete from watchers where watcher in {_GIVEN}", family)
+    names = db.execute(f"delete from successors where run in {_GIVEN} returning name", family).fetchall()
+    db.execute(f"delete from all_runs where number in {_GIVEN}", family)
+    if names:
+        db.execute(
+            """update all_runs set superseded = 0 where number in (select ifnull(
+                (select max(run) from successors where name = given.value),
+                (select number from all_runs where id = given.value)
+            ) from json_each(?) given)""",
+            [json.dumps([name for (name,) in names])],
+        )
+    return None

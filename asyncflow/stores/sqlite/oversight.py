@@ -1,0 +1,73 @@
+"""`stores/oversight.py` for a SQLite store."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+from asyncflow.stores.oversight import Filter, Member, Obstacle, Tally, Usage
+from asyncflow.stores.protocol import Row
+from asyncflow.stores.sqlite import deleting, finding, presence, usage
+from asyncflow.stores.sqlite.schema import Check, begin
+
+Do = Callable[..., Awaitable[Any]]
+"""Runs a job with a connection and the further arguments."""
+
+
+def introduce(db: Connection, path: Path, worker: str, about: str) -> None:
+    """This outlasts a worker's enrolment, which a frozen one loses and makes again."""
+    db.execute("begin immediate")
+    known = db.execute("select worker from members").fetchall()
+    db.executemany("delete from members where worker = ?", [each for each in known if presence.has_left(path, *each)])
+    db.execute("insert or replace into members values (?,?)", [worker, about])
+    db.execute("commit")
+
+
+def _members(db: Connection, path: Path) -> list[Member]:
+    known = db.execute("select worker, about, (select count(*) from all_runs where owner = worker) from members")
+    found = [(about, runs, presence.seen_alive(path, worker)) for worker, about, runs in known.fetchall()]
+    return [Member(about, runs, seen) for about, runs, seen in found if seen is not None]
+
+
+def _schedules(db: Connection, name: str | None) -> list[str]:
+    where, given = ("", []) if name is None else ("where name = ?", [name])
+    return [facts for (facts,) in db.execute(f"select facts from schedules {where}", given)]
+
+
+def _revise(db: Connection, name: str, facts: str | None, check: Check) -> None:
+    begin(db, check)
+    if facts is None:
+        db.execute("delete from schedules where name = ?", [name])
+    else:
+        merge = "insert into schedules values (?1, ?2) on conflict do update set facts = json_patch(facts, ?2)"
+        db.execute(merge, [name, facts])
+    db.execute("commit")
+
+
+class SqliteOversight:
+    def __init__(self, path: Path, read: Do, write: Do, check: Check) -> None:
+        self._path, self._read, self._write, self._check = path, read, write, check
+
+    async def find(self, filter: Filter, limit: int) -> list[Row]:
+        return list(await self._read(finding.find, filter, limit))
+
+    async def count(self, filter: Filter) -> int:
+        return int(await self._read(finding.count, filter))
+
+    async def tallies(self, now: float) -> list[Tally]:
+        return list(await self._read(finding.tallies, now))
+
+    async def members(self) -> list[Member]:
+        return list(await self._read(_members, self._path))
+
+    async def usage(self) -> list[Usage]:
+        return list(await self._read(usage.of_limits))
+
+    async def delete(self, ids: Sequence[str], now: float) -> list[Obstacle | None]:
+        return list(await self._write(deleting.delete, ids, now, self._check))
+
+    async def schedules(self, name: str | None) -> list[str]:
+        return list(await self._read(_schedules, name))
+
+    async def revise(self, name: str, facts: str | None) -> None:
+        await self._write(_revise, name, facts, self._check)
