@@ -19,7 +19,22 @@ from benchmarks.harness.bench import STORES, Bench, Unavailable
 from benchmarks.harness.probe import ProbeFailed
 from benchmarks.harness.report import Table
 
-SUITES = ("peers", "queues", "scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead")
+SUITES = (
+    "peers",
+    "queues",
+    "scale",
+    "waiting",
+    "history",
+    "pools",
+    "fleet",
+    "backlog",
+    "forks",
+    "spread",
+    "costs",
+    "wide",
+    "values",
+    "overhead",
+)
 
 
 def parse() -> argparse.Namespace:

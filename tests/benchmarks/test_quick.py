@@ -7,7 +7,21 @@ import pytest
 
 from tests.support import postgres
 
-SUITES = ["queues", "scale", "waiting", "history", "pools", "fleet", "backlog", "wide", "values", "overhead"]
+SUITES = [
+    "queues",
+    "scale",
+    "waiting",
+    "history",
+    "pools",
+    "fleet",
+    "backlog",
+    "forks",
+    "spread",
+    "costs",
+    "wide",
+    "values",
+    "overhead",
+]
 
 
 def test_the_suites_that_need_no_peers_run_and_check_their_results(tmp_path):
