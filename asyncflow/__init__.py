@@ -39,6 +39,7 @@ from asyncflow.machine.functions import (
     now,
     patched,
     progress,
+    publish,
     resource,
     sleep,
     timeout,
@@ -47,6 +48,7 @@ from asyncflow.machine.functions import (
 )
 from asyncflow.machine.limit import Limit
 from asyncflow.machine.machine import Machine
+from asyncflow.machine.request import Asked, Request
 from asyncflow.machine.task import Task
 from asyncflow.reactors import (
     EagerReactor,
@@ -62,6 +64,7 @@ from asyncflow.runtime.runtime import Runtime
 from asyncflow.runtime.schedules import Schedule
 
 __all__ = [
+    "Asked",
     "AsyncflowError",
     "Client",
     "DefinitionError",
@@ -84,6 +87,7 @@ __all__ = [
     "ReadAllEvents",
     "ReadFirstPage",
     "ReplayMismatch",
+    "Request",
     "Retry",
     "RetryAfter",
     "Run",
@@ -118,6 +122,7 @@ __all__ = [
     "now",
     "patched",
     "progress",
+    "publish",
     "resource",
     "sleep",
     "timeout",

@@ -4,11 +4,12 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args, overload
 
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection, fresh_id
 from asyncflow.client.description import RunInfo
+from asyncflow.client.mailbox import Mailbox
 from asyncflow.client.run import Run
 from asyncflow.client.telemetry import Telemetry
 from asyncflow.clock import Clock, Duration, moment
@@ -16,7 +17,9 @@ from asyncflow.codec import Codec
 from asyncflow.core.names import check_name
 from asyncflow.core.records import Started
 from asyncflow.errors import UsageError
+from asyncflow.machine.event import Event
 from asyncflow.machine.machine import Machine
+from asyncflow.machine.request import Request
 from asyncflow.stores import from_url
 from asyncflow.stores.priorities import HIGHEST, LOWEST
 from asyncflow.stores.protocol import Status, Store
@@ -25,6 +28,8 @@ from asyncflow.tuning import DEFAULT, Tuning
 if TYPE_CHECKING:
     import cattrs
 
+T = TypeVar("T")
+A = TypeVar("A")
 In = TypeVar("In")
 Out = TypeVar("Out")
 
@@ -136,7 +141,7 @@ class Client:
         ours = await self.connection()
         within = None if connection is None else ours.store.within(connection)
         started = Started(name, data, plan is not None, nonce, at, priority=priority)
-        await ours.start(id, started, plan, within)
+        id, _ = await ours.start(id, started, plan, within)
         return Run(self.connection, id, plan, ours.codec)
 
     async def run(
@@ -148,11 +153,112 @@ class Client:
     async def get(self, id: str, machine: Machine[Any, Out] | None = None) -> Run[Out]:
         """The run with that id. `machine` gives its result a type, where this client has not met it yet."""
         connection = await self.connection()
-        row = await connection.row(check_name(id, "a run's id"))
+        row = await connection.find(check_name(id, "a run's id"))
         if machine is not None and machine.name != row.machine:
             raise UsageError(f"run {id!r} belongs to machine {row.machine!r}, not {machine.name!r}")
         plan = self.catalogue.plan(machine) if machine else self.catalogue.by_name.get(row.machine)
-        return Run(self.connection, id, plan, connection.codec)
+        return Run(self.connection, row.id, plan, connection.codec)
+
+    @overload
+    async def signal(
+        self,
+        machine: Machine[In, Out] | str,
+        id: str,
+        event: Event[T],
+        value: T,
+        input: In | None = None,
+        key: str | None = None,
+    ) -> Run[Out]: ...
+    @overload
+    async def signal(
+        self,
+        machine: Machine[In, Out] | str,
+        id: str,
+        event: Event[None],
+        value: None = None,
+        input: In | None = None,
+        key: str | None = None,
+    ) -> Run[Out]: ...
+    @overload
+    async def signal(
+        self,
+        machine: Machine[In, Out] | str,
+        id: str,
+        event: str,
+        value: object = None,
+        input: In | None = None,
+        key: str | None = None,
+    ) -> Run[Out]: ...
+    async def signal(
+        self,
+        machine: Machine[In, Out] | str,
+        id: str,
+        event: Event[Any] | str,
+        value: object = None,
+        input: In | None = None,
+        key: str | None = None,
+    ) -> Run[Out]:
+        """Signal the unfinished run of that id, or start one with `input` and the signal. Gives that run.
+
+        If it completes without consuming the signal, a successor with the same id and input gets it.
+        """
+        mailbox = Mailbox(self.catalogue, machine, id, input)
+        taker = await mailbox.deliver(await self.connection(), mailbox.addressee.signal(event, value, key))
+        return Run(self.connection, taker, mailbox.addressee.plan, self.catalogue.codec)
+
+    @overload
+    async def ask(
+        self,
+        machine: Machine[In, Any] | str,
+        id: str,
+        request: Request[T, A],
+        value: T,
+        input: In | None = None,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> A: ...
+    @overload
+    async def ask(
+        self,
+        machine: Machine[In, Any] | str,
+        id: str,
+        request: Request[None, A],
+        value: None = None,
+        input: In | None = None,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> A: ...
+    @overload
+    async def ask(
+        self,
+        machine: Machine[In, Any] | str,
+        id: str,
+        request: str,
+        value: object = None,
+        input: In | None = None,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any: ...
+    async def ask(
+        self,
+        machine: Machine[In, Any] | str,
+        id: str,
+        request: Request[Any, Any] | str,
+        value: object = None,
+        input: In | None = None,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Send a request as `signal` sends a signal, and give its reply as `Run.ask` does."""
+        mailbox = Mailbox(self.catalogue, machine, id, input)
+        question = mailbox.addressee.question(request, value, key)
+        deadline = None if timeout is None else moment(timeout, self._clock.time(), "timeout")
+        connection = await self.connection()
+        if await question.is_answered(connection):
+            await mailbox.newest(connection)
+        else:
+            id = await mailbox.deliver(connection, question.record)
+        return await question.answer(connection, id, deadline)
 
     async def runs(
         self, machine: Machine[Any, Any] | str | None = None, status: Status | None = None

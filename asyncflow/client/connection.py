@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncflow.client.committer import Committer, until_answered
+from asyncflow.client.lookout import Lookout
 from asyncflow.client.lookups import Lookups
+from asyncflow.client.successors import creation, next_id, shown, stored_as
 from asyncflow.client.telemetry import Telemetry
 from asyncflow.client.watch import Watch
 from asyncflow.clock import Clock
@@ -19,7 +21,7 @@ from asyncflow.errors import RunConflict, RunNotFound
 from asyncflow.history.reader import Reader
 from asyncflow.history.restore import catch_up, from_checkpoint
 from asyncflow.machine.plan import Plan
-from asyncflow.stores.protocol import ENDED, UNLISTED, Batch, Create, Row, Send, Store, Transaction
+from asyncflow.stores.protocol import ENDED, UNLISTED, Create, Row, Send, Store, Transaction, name_of
 from asyncflow.stores.turns import Queueing
 from asyncflow.tuning import Tuning
 
@@ -42,18 +44,21 @@ class Connection:
         self.store, self.codec, self.clock, self.tuning = store, codec, clock, tuning
         self.committer = Committer(store, clock, tuning, self.resync, self.is_worker)
         self.watch, self._lookups = Watch(store, self.holds), Lookups(store)
+        self.lookout = Lookout(store, clock)
 
     async def open(self, lease: float | None = None) -> None:
         await self.store.open(lease, self._hinted)
 
     def _hinted(self) -> None:
         self.watch.hint()
+        self.lookout.hint()
         self.poll_soon()
 
     async def close(self, patience: float) -> None:
         try:
             await self.committer.close(patience)
             await self.watch.close()
+            await self.lookout.close()
         finally:
             await self.store.close()
 
@@ -92,6 +97,17 @@ class Connection:
     async def row(self, id: str, within: Transaction | None = None) -> Row:
         row = await self._lookups.row(id) if within is None else next(iter(await within.get([id])), None)
         if row is None:
+            raise RunNotFound(f"the store has no run {shown(id)!r}")
+        return row
+
+    async def find(self, id: str) -> Row:
+        """The run that a person means by an id: the newest of that name, or else an earlier one as lists show it."""
+        row = await self._lookups.row(id)
+        if row is None or row.superseded:
+            row = await self.store.newest(id)
+        if row is None or row.superseded:
+            row = await self._lookups.row(earlier) if (earlier := stored_as(id)) else None
+        if row is None:
             raise RunNotFound(f"the store has no run {id!r}")
         return row
 
@@ -126,39 +142,49 @@ class Connection:
         assert isinstance(closed, r.Closed)
         return closed
 
-    async def start(self, id: str, started: r.Started, plan: Plan | None, within: Transaction | None = None) -> bool:
-        """Create the run and give True, or make sure that the one under its id is the same."""
+    def traced(self, started: r.Started) -> r.Started:
         if self.telemetry is not None:
             started.trace = self.telemetry.carrier()
+        return started
+
+    async def start(
+        self, id: str, started: r.Started, plan: Plan | None, within: Transaction | None = None, exactly: bool = False
+    ) -> tuple[str, bool]:
+        """Create the run, or make sure that the newest under its id is the same. Gives its id, and whether it is new.
+
+        With `exactly`, it is the run of that very id that must be the same, even if others have succeeded it.
+        """
         store, pause = within or self.store, 0.001
+        self.traced(started)
         while not await self._create(id, started, within):
-            if not await store.get([id]):
+            if (rows := await store.get([id])) and (exactly or not rows[0].superseded):
+                self._check_same(await Reader(store.read, id).get(1, 1), name_of(id), started, plan)
+                return id, False
+            if (last := await store.newest(name_of(id))) is None:
                 # Purged just now, or held by an application's open transaction.
                 await asyncio.sleep(pause := min(2 * pause, _MOST_PAUSE))
-                continue
-            first = await Reader(store.read, id).get(1, 1)
-            assert isinstance(first, r.Started)
-            if first.machine != started.machine:
-                raise RunConflict(f"run {id!r} belongs to machine {first.machine!r}, not {started.machine!r}")
-            typed = plan is not None and self.codec.form(plan.types[INPUT]).same(first.input, started.input)
-            either_loose = not (first.checked and started.checked) or plan is None or plan.types[INPUT] is Any
-            if not (typed or (either_loose and self.codec.same(first.input, started.input))):
-                raise RunConflict(f"run {id!r} of machine {first.machine!r} was started with another input")
-            return False
-        return True
+            id, exactly = name_of(id) if last is None else next_id(last.id) if last.superseded else last.id, False
+        return id, True
+
+    def _check_same(self, first: r.Record, id: str, started: r.Started, plan: Plan | None) -> None:
+        assert isinstance(first, r.Started)
+        if first.machine != started.machine:
+            raise RunConflict(f"run {id!r} belongs to machine {first.machine!r}, not {started.machine!r}")
+        typed = plan is not None and self.codec.form(plan.types[INPUT]).same(first.input, started.input)
+        either_loose = not (first.checked and started.checked) or plan is None or plan.types[INPUT] is Any
+        if not (typed or (either_loose and self.codec.same(first.input, started.input))):
+            raise RunConflict(f"run {id!r} of machine {first.machine!r} was started with another input")
 
     async def _create(self, id: str, started: r.Started, within: Transaction | None) -> bool:
         claim = self.claim(started.machine) if started.at is None and within is None else None
         records: list[r.Record] = [started, claim[0].declared] if claim else [started]
-        batch = Batch(1, len(records), self.clock.time(), r.pack([r.encode(record) for record in records]))
-        # Epochs start from the time, so the owner of a purged run cannot write to a new one of the same id.
-        create = Create(id, started.machine, time.time_ns() // 1000, batch, "running", watcher=started.parent)
-        create.priority = started.priority
+        create = creation(id, records, self.clock.time())
         if claim:
-            create.owned = True
-            return await self.committer.submit(create, len(batch.body), lambda: claim[1](create, records))
-        create.status, create.due = ("running", 0.0) if started.at is None else ("waiting", started.at)
-        return await self._submit(create, len(batch.body), within)
+            create.owned, create.due = True, None
+            return await self.committer.submit(create, len(create.batch.body), lambda: claim[1](create, records))
+        if started.at is not None:
+            create.status, create.due = "waiting", started.at
+        return await self.submit(create, len(create.batch.body), within)
 
     async def send(
         self,
@@ -173,20 +199,20 @@ class Connection:
         key = fresh_id() if key is None else self.mail_key(key)
         unblock = isinstance(record, r.Cancelled)
         send = Send(id, key, body, self.clock.time() if at is None else at, at is not None, unblock)
-        return await self._submit(send, len(body), within)
+        return await self.submit(send, len(body), within)
 
     @staticmethod
     def mail_key(key: str) -> str:
         """A sender's key as the store has it, apart from those that are made up here."""
         return f"={key}"
 
-    def post(self, id: str, record: r.Reported) -> None:
+    def post(self, id: str, record: r.Reported | r.Published) -> None:
         """Send without waiting to hear whether it arrived."""
         body = r.encode(record)
         sent = self.committer.enqueue(Send(id, fresh_id(), body, self.clock.time()), len(body), self.poll_soon)
         sent.add_done_callback(asyncio.Future.exception)
 
-    async def _submit(self, operation: Create | Send, size: int, within: Transaction | None) -> bool:
+    async def submit(self, operation: Create | Send, size: int, within: Transaction | None = None) -> bool:
         if within is None:
             return await self.committer.submit(operation, size, self.poll_soon)
         return (await within.commit([operation], self.clock.time()))[0]

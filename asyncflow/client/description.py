@@ -6,9 +6,11 @@ from itertools import islice
 
 import attrs
 
+from asyncflow.client.successors import listed_as, shown
 from asyncflow.clock import to_datetime
 from asyncflow.core import records as r
 from asyncflow.core.barrier import count
+from asyncflow.core.events import unconsumed_signals
 from asyncflow.core.names import show
 from asyncflow.core.state import BRANCH, CHILD, FAILED, JOIN, OPEN, PENDING, WAIT, Node, RunState
 from asyncflow.machine.plan import Plan
@@ -33,7 +35,9 @@ class RunInfo:
 
     @staticmethod
     def of(row: Row) -> "RunInfo":
-        return RunInfo(row.id, row.machine, row.status, row.reason, to_datetime(row.created), to_datetime(row.updated))
+        return RunInfo(
+            listed_as(row), row.machine, row.status, row.reason, to_datetime(row.created), to_datetime(row.updated)
+        )
 
 
 @attrs.frozen
@@ -83,7 +87,7 @@ def _waits_for(state: RunState, node: Node, now: float) -> str | None:
         _, is_task, task_list = node.task.partition(UNLISTED)
         if is_task:
             return f"a worker on the task list {task_list!r} (run {state.child_id(node)!r})"
-        return f"the child run {state.child_id(node)!r} of {node.task!r}"
+        return f"the child run {shown(state.child_id(node))!r} of {node.task!r}"
     if barrier := node.barrier:
         source = "" if barrier.exhausted else ", with more to read"
         counts = f"{barrier.open} in progress, {len(barrier.queue)} queued, {count(barrier.outcomes)} finished"
@@ -133,17 +137,6 @@ def _unfinished(state: RunState, now: float, queues: Mapping[str, Queueing]) -> 
             stack += reversed(beneath[: _MOST_BRANCHES if node.kind == JOIN else MOST_STATES])
 
 
-def _unconsumed(state: RunState) -> list[str]:
-    needed = {name for node in state.top_level() for name in node.needs}
-    return [
-        name
-        for name, queue in state.unconsumed.items()
-        for occurrence in queue
-        if not occurrence.source
-        and not (name in needed and name in state.first and occurrence.is_same(state.first[name]))
-    ]
-
-
 def describe(
     row: Row,
     state: RunState,
@@ -161,19 +154,20 @@ def describe(
     queues = {each.path: each for each in queueing}
     unfinished = [] if status in FINAL else list(islice(_unfinished(state, now, queues), MOST_STATES))
     mail = [r.decode(each.body) for each in unread if each.body]
-    signals = _unconsumed(state) + [each.event for each in mail if isinstance(each, r.Signalled)]
+    signals = [name for name, _ in unconsumed_signals(state)]
+    signals += [each.event for each in mail if isinstance(each, r.Signalled)]
     reasons = [str(info) for info, cause in unfinished if cause][:_MOST_NAMES]
     if status == "blocked":
         reasons = [row.reason or ""]
     elif status == "waiting" and plan and row.owner is None and (missing := plan.missing(state)):
         status, reasons = "blocked", [missing]
-    elif status == "cancelled" or (status == "failed" and not state.failed):
+    elif status in FINAL or (status == "failed" and not state.failed):
         reasons = [row.reason or ""]
     elif status == "waiting" and state.start_at and state.start_at > now:
         reasons, unfinished = [f"it starts at {_at(state.start_at)}"], []
     elif status == "running" and row.owner is None:
         reasons = [f"it waits for a runtime that hosts {row.machine!r} to take it up", *reasons]
-    reasons += [f"run {each.id!r}, which it waits for, is blocked: {each.reason}" for each in blocked[:1]]
+    reasons += [f"run {listed_as(each)!r}, which it waits for, is blocked: {each.reason}" for each in blocked[:1]]
     if status not in FINAL and (state.cancelled or any(isinstance(each, r.Cancelled) for each in mail)):
         reasons.insert(0, _STUCK if status == "blocked" else "it is being cancelled" if state.cancelled else _ASKED)
     if signals:
@@ -183,5 +177,12 @@ def describe(
     created, updated = to_datetime(row.created), to_datetime(row.updated)
     states = tuple(info for info, _ in unfinished)
     return Description(
-        row.id, row.machine, status, "; ".join(filter(None, reasons)) or None, created, updated, states, tuple(signals)
+        listed_as(row),
+        row.machine,
+        status,
+        "; ".join(filter(None, reasons)) or None,
+        created,
+        updated,
+        states,
+        tuple(signals),
     )

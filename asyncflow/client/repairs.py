@@ -11,10 +11,11 @@ from asyncflow.errors import EncodingError, RunFinished, RunNotFound, UsageError
 from asyncflow.history.restore import catch_up
 from asyncflow.history.rounds import EarlierRounds
 from asyncflow.machine.plan import Plan
-from asyncflow.stores.protocol import FINAL, UNLISTED, Append, Batch, Row, Status
+from asyncflow.stores.protocol import FINAL, UNLISTED, Append, Batch, Row, Status, name_of
 from asyncflow.stores.turns import Turns
 
 _VERBS = {r.Retried: "retried", r.Rewound: "rewound", r.Resumed: "resumed"}
+_SUCCEEDED = "another run has succeeded it under its id"
 _ALL_MAIL = 2**31 - 1
 """A cancel may lie behind any number of signals."""
 
@@ -47,11 +48,13 @@ async def append_seized(
 
 async def repair(connection: Connection, id: str, record: Repair, plan: Plan | None) -> None:
     """A request that is refused leaves the run as it was."""
-    verb = _VERBS[type(record)]
+    verb, name = _VERBS[type(record)], name_of(id)
     await connection.flush(id)
     row = await connection.row(id)
     if (row.status, verb) in (("cancelled", "retried"), ("cancelled", "rewound"), ("completed", "retried")):
-        raise RunFinished(f"run {id!r} cannot be {verb}: it is {row.status}")
+        raise RunFinished(f"run {name!r} cannot be {verb}: it is {row.status}")
+    if row.superseded:
+        raise RunFinished(f"run {name!r} cannot be {verb}: {_SUCCEEDED}")
     # A cancel that is read after this look is in the history by the time that the run is seized.
     cancels = [] if isinstance(record, r.Resumed) else await _unread_cancels(connection, id)
     # One that came too late for a run that completed must not end it once it is rewound.
@@ -74,10 +77,10 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     asked = "a cancel has been requested" if cancels and record != r.Retried(force=True, blocked=True) else None
     why = asked or refusal(state, record)
     if why and not unblock:
-        raise UsageError(f"run {id!r} cannot be {verb}: {why}")
+        raise UsageError(f"run {name!r} cannot be {verb}: {why}")
     for name, value in record.events.items() if isinstance(record, r.Retried) else ():
         if plan and (unfit := plan.why_unfit(name, value, state)):
-            raise EncodingError(f"event {name!r} of run {id!r}: {unfit}")
+            raise EncodingError(f"event {name!r} of run {name!r}: {unfit}")
     rounds = EarlierRounds(connection.reader(id))
     if not why:
         await rounds.completed(record, state)  # the long read comes before the run is held up
@@ -87,6 +90,8 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
         why = asked or refusal(state, record)
         if seized.status in FINAL and isinstance(record, r.Retried):
             why = f"it is {seized.status}"
+        if seized.superseded:
+            why = _SUCCEEDED
         if not why:
             record = await rounds.completed(record, state)
         status = seized.status if why and (not unblock or seized.status in FINAL) else "running"
@@ -97,4 +102,4 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
         if landed == record:
             break
     if why and not unblock:
-        raise UsageError(f"run {id!r} cannot be {verb}: {why}")
+        raise UsageError(f"run {name!r} cannot be {verb}: {why}")

@@ -11,20 +11,22 @@ from asyncflow.client.connection import Connection
 from asyncflow.client.description import MOST_STATES, Description, describe, status_now
 from asyncflow.client.failures import failures_of
 from asyncflow.client.repairs import repair
+from asyncflow.client.talking import Addressee, failure_of, latest
 from asyncflow.clock import Duration, moment
 from asyncflow.codec import Codec
 from asyncflow.core import records as r
-from asyncflow.core.names import INPUT, check_name
 from asyncflow.core.state import RunState
-from asyncflow.errors import EncodingError, RunCancelled, RunFailed, RunFinished, TaskFailed
+from asyncflow.errors import EncodingError, RunCancelled, RunFinished, TaskFailed
 from asyncflow.history.feed import HistoryFeed
 from asyncflow.history.reader import DamagedHistory, Reader
 from asyncflow.machine.event import Event
 from asyncflow.machine.plan import Plan
+from asyncflow.machine.request import Request
 from asyncflow.machine.task import Need, as_event
-from asyncflow.stores.protocol import Batch, Row
+from asyncflow.stores.protocol import Batch, Row, name_of
 
 T = TypeVar("T")
+A = TypeVar("A")
 Out = TypeVar("Out", covariant=True)
 
 
@@ -37,46 +39,39 @@ def result_of(closed: r.Closed | r.Returned, plan: Plan | None, codec: Codec) ->
 
 class Run(Generic[Out]):
     def __init__(self, connect: Callable[[], Awaitable[Connection]], id: str, plan: Plan | None, codec: Codec) -> None:
-        self.id = id
+        """`id` is the store's, which stays this run's when another has succeeded it."""
+        self.id, self._id = name_of(id), id
         self._connect, self._plan, self._codec = connect, plan, codec
 
     def __repr__(self) -> str:
         return f"<run {self.id!r}>"
+
+    @property
+    def _addressee(self) -> Addressee:
+        return Addressee(self.id, self._plan, self._codec)
 
     async def result(self) -> Out:
         """Wait for the end. Raises `RunFailed` or `RunCancelled`. Cancelling this leaves the run alone."""
         connection = await self._connect()
         closed, told_to_look = None, False
         while closed is None:
-            ending = connection.watch.add(self.id)
+            ending = connection.watch.add(self._id)
             try:
-                if told_to_look or not connection.holds(self.id):
-                    closed = await connection.ending(await connection.row(self.id))
+                if told_to_look or not connection.holds(self._id):
+                    closed = await connection.ending(await connection.row(self._id))
                 if closed is None:
                     async with connection.clock.skipping():
                         closed, told_to_look = await ending, True
             finally:
-                connection.watch.remove(self.id, ending)
+                connection.watch.remove(self._id, ending)
         if closed.failure is not None:
-            failure = closed.failure.as_error()
-            if failure.traceback:
-                failure.add_note(failure.traceback.rstrip())
-            raise RunFailed(self.id, failure) from failure
+            raise failure_of(self.id, closed.failure)
         if closed.status == "cancelled":
             raise RunCancelled(f"run {self.id!r} was cancelled")
         try:
             return cast(Out, result_of(closed, self._plan, self._codec))
         except EncodingError as error:
             raise EncodingError(f"the result of run {self.id!r}: {error}") from None
-
-    def _encode(self, event: Event[Any], value: object) -> bytes:
-        try:
-            data = self._codec.encode(event.type, value)
-            if self._plan and (unfit := self._plan.why_unfit(event.name, data)):
-                raise EncodingError(unfit)
-        except EncodingError as error:
-            raise EncodingError(f"event {event.name!r} of run {self.id!r}: {error}") from None
-        return data
 
     @overload
     async def signal(
@@ -121,18 +116,60 @@ class Run(Generic[Out]):
 
         With the application's own PostgreSQL `connection`, the signal is stored when its transaction commits.
         """
-        event = as_event(event)
-        if event.name == INPUT:
-            raise ValueError("a run's input cannot be signalled; correct it with retry(events=...)")
-        key = None if key is None else check_name(key, "a signal's key")
-        typed = event.type is not Any or (self._plan is not None and self._plan.is_typed(event.name))
-        record = r.Signalled(event.name, self._encode(event, value), typed, key)
+        record = self._addressee.signal(event, value, key)
         ours = await self._connect()
         at = None if delay is None else moment(delay, ours.clock.time(), "delay")
         within = None if connection is None else ours.store.within(connection)
-        if not await ours.send(self.id, record, key, at, within):
-            status = (await ours.row(self.id, within)).status
-            raise RunFinished(f"run {self.id!r} is {status}, so it cannot take the signal {event.name!r}")
+        if not await ours.send(self._id, record, key, at, within):
+            status = (await ours.row(self._id, within)).status
+            raise RunFinished(f"run {self.id!r} is {status}, so it cannot take the signal {record.event!r}")
+
+    @overload
+    async def ask(
+        self, request: Request[T, A], value: T, key: str | None = None, timeout: Duration | None = None
+    ) -> A: ...
+    @overload
+    async def ask(
+        self, request: Request[None, A], value: None = None, key: str | None = None, timeout: Duration | None = None
+    ) -> A: ...
+    @overload
+    async def ask(
+        self, request: str, value: object = None, key: str | None = None, timeout: Duration | None = None
+    ) -> Any: ...
+    async def ask(
+        self,
+        request: Request[Any, Any] | str,
+        value: object = None,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Send a request and give its reply. A repeated key is delivered once, and gets the same reply.
+
+        Raises `RunFinished` or `RunFailed` if the run ends first. A `TimeoutError` does not withdraw the request.
+        """
+        question, connection = self._addressee.question(request, value, key), await self._connect()
+        deadline = None if timeout is None else moment(timeout, connection.clock.time(), "timeout")
+        if not await question.is_answered(connection):
+            record = question.record
+            if not await connection.send(self._id, record, record.sent_as, None):
+                status = (await connection.row(self._id)).status
+                raise RunFinished(f"run {self.id!r} is {status}, so it cannot take the request {record.event!r}")
+        return await question.answer(connection, self._id, deadline)
+
+    @overload
+    async def read(self, event: Event[T], wait: Duration | None = None) -> T: ...
+    @overload
+    async def read(self, event: str, wait: Duration | None = None) -> Any: ...
+    async def read(self, event: Event[Any] | str, wait: Duration | None = None) -> Any:
+        """The value that the run last published. Raises `LookupError` if there is none, after `wait` if given."""
+        event, connection = as_event(event), await self._connect()
+        deadline = None if wait is None else moment(wait, connection.clock.time(), "wait")
+        if (data := await latest(connection, self._id, event.name, deadline)) is None:
+            raise LookupError(f"run {self.id!r} has published no {event.name!r}")
+        try:
+            return self._codec.form(event.type).decode(data)
+        except EncodingError as error:
+            raise EncodingError(f"what run {self.id!r} published as {event.name!r}: {error}") from None
 
     async def cancel(self, *, force: bool = False) -> None:
         """Ask the run and all its descendants to stop. Their clean-up still runs, unless `force` is given.
@@ -141,10 +178,10 @@ class Run(Generic[Out]):
         though its children may still be cleaning up. A finished run is left as it is.
         """
         connection = await self._connect()
-        if not await connection.send(self.id, r.Cancelled(force), None, None):
-            await connection.row(self.id)
+        if not await connection.send(self._id, r.Cancelled(force), None, None):
+            await connection.row(self._id)
         elif force:
-            await end_by_force(connection, self.id)
+            await end_by_force(connection, self._id)
 
     async def retry(
         self, events: Mapping[Any, Any] | None = None, *, force: bool = False, rematch: bool = False
@@ -154,23 +191,24 @@ class Run(Generic[Out]):
         `force` does so even after clean-up calls, and rejects a signal that blocks the run. `rematch` frees a
         `ReplayMismatch`, by matching the recorded calls by task and arguments in any order.
         """
-        corrected = {as_event(name).name: self._encode(as_event(name), value) for name, value in (events or {}).items()}
-        await repair(await self._connect(), self.id, r.Retried(corrected, bool(force), bool(rematch)), self._plan)
+        encode = self._addressee.encode
+        corrected = {as_event(name).name: encode(as_event(name), value) for name, value in (events or {}).items()}
+        await repair(await self._connect(), self._id, r.Retried(corrected, bool(force), bool(rematch)), self._plan)
 
     async def rewind(self, state: Need, *, from_start: bool = False) -> None:
         """Run a top-level state again, and everything downstream of it. Of a loop, only the latest round is redone."""
-        await repair(await self._connect(), self.id, r.Rewound(as_event(state).name, not from_start), self._plan)
+        await repair(await self._connect(), self._id, r.Rewound(as_event(state).name, not from_start), self._plan)
 
     async def _row(self) -> Row:
         connection = await self._connect()
-        await connection.flush(self.id)
-        return await connection.row(self.id)
+        await connection.flush(self._id)
+        return await connection.row(self._id)
 
     async def describe(self) -> Description:
         """The run's status, why it is not moving, and what each unfinished state waits for."""
         connection = await self._connect()
         row = await self._row()
-        unread = await connection.store.inbox(self.id, MOST_STATES)
+        unread = await connection.store.inbox(self._id, MOST_STATES)
         hosted = await connection.sole_plan(row)
         try:
             state = await connection.state(row)
@@ -191,7 +229,7 @@ class Run(Generic[Out]):
         """Return once nothing in the run or its children is running: it waits, is blocked, or has ended."""
         connection = await self._connect()
         pause = 0.0
-        while not await _at_rest(connection, await connection.row(self.id), set()):
+        while not await _at_rest(connection, await connection.row(self._id), set()):
             await asyncio.sleep(pause)
             pause = min(pause * 1.3 + 0.0005, 0.05)
 
@@ -208,7 +246,7 @@ class Run(Generic[Out]):
         self, page_size: int = 1000, reverse: bool = False, after: int | None = None, follow: bool = False
     ) -> HistoryFeed:
         """The run's events, oldest first. `after` is the last `seq` already seen, in either direction."""
-        reader = Reader(functools.partial(_read, self._connect), self.id)
+        reader = Reader(functools.partial(_read, self._connect), self._id)
         return HistoryFeed(reader, self._codec, self._row, page_size, reverse, after, follow)
 
 

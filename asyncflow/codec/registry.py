@@ -19,6 +19,7 @@ from asyncflow.codec.pydantic_marked import JudgedModel, SentModel
 from asyncflow.codec.pydantic_models import Model, is_model
 from asyncflow.codec.scalars import SCALARS, Choice, Flags, Literals
 from asyncflow.codec.shape import DICTS, Shape, Shapes
+from asyncflow.codec.type_of import TypeArgument, TypeOf
 from asyncflow.codec.unions import OneOf
 from asyncflow.codec.untyped import Loose, Plain
 from asyncflow.codec.user_hooks import Hooked, find_hooks
@@ -39,6 +40,7 @@ def _unknown(annotation: Any) -> Shape:
 _RULES: list[tuple[Callable[[Any], bool], Callable[[Any], Shape]]] = [
     (lambda cls: cls is Any, Plain),
     (lambda cls: cls is Loose, Loose),
+    (lambda cls: cls is TypeOf, TypeArgument),
     (lambda cls: cls is Literal or repr(cls) == "typing_extensions.Literal", Literals),
     (lambda cls: not isinstance(cls, type), _unknown),
     (lambda cls: cls in SCALARS, SCALARS.__getitem__),

@@ -159,6 +159,28 @@ def give_back(state: RunState, name: str, occurrence: Occurrence) -> None:
     state.agenda.matchable[name] = None
 
 
+def unconsumed_signals(state: RunState) -> list[tuple[str, Occurrence]]:
+    """Those that no wait has taken, and that no state needs."""
+    needed = {name for node in state.top_level() for name in node.needs}.union(state.result)
+    return [
+        (name, occurrence)
+        for name, queue in state.unconsumed.items()
+        for occurrence in queue
+        if not occurrence.source
+        and not (name in needed and name in state.first and occurrence.is_same(state.first[name]))
+    ]
+
+
+def discard(state: RunState, name: str, seq: int) -> None:
+    """Drop a signal that is among those."""
+    queue = state.unconsumed[name]
+    del queue[bisect_right(queue, seq, key=_seq) - 1]
+    if not queue:
+        del state.unconsumed[name]
+    if name in state.first and state.first[name].seq == seq:
+        replace_first(state, name)
+
+
 def matches(state: RunState) -> Iterator[Woke]:
     """The waits that can end, longest waiter first. Apply each record before taking the next."""
     while state.agenda.matchable:

@@ -265,6 +265,9 @@ def _woke(state: RunState, record: r.Woke) -> None:
 
 def _signalled(state: RunState, record: r.Signalled) -> None:
     occurrence = Occurrence(state.seq, record.value, "", "", True, record.typed, record.sent_at)
+    if record.is_message:
+        occurrence.message_key, occurrence.early = record.sent_as or "", record.early
+        state.messages += 1
     events.raise_event(state, record.event, occurrence)
 
 
@@ -276,6 +279,8 @@ def _rejected(state: RunState, record: r.Rejected) -> None:
     state.rejection = f"a signal {record.event!r} was rejected: {record.reason}"
     if record.needed:
         events.withdraw(state, record.event)
+    elif record.seq:
+        events.discard(state, record.event, record.seq)
     if not record.path:
         return
     wait = state.nodes[record.path]
@@ -371,10 +376,19 @@ def _patched(state: RunState, record: r.Patched) -> None:
 
 def _closed(state: RunState, record: r.Closed) -> None:
     state.closed_as_failed = record.status == "failed"
+    state.completed = record.status == "completed"
+    if state.messages and state.completed:
+        for name, occurrence in reversed(events.unconsumed_signals(state)):
+            if occurrence.message_key:  # it is the successor's now
+                events.discard(state, name, occurrence.seq)
 
 
-def _reported(state: RunState, record: r.Reported) -> None:
-    """Progress is for readers, and changes nothing."""
+def _joined(state: RunState, record: r.Joined) -> None:
+    state.nodes[record.path].joined = record.id
+
+
+def _reported(state: RunState, record: r.Reported | r.Published | r.Replied) -> None:
+    """These are for readers, and change nothing."""
 
 
 _RULES: dict[type, Callable[[RunState, Any], None]] = {
@@ -408,5 +422,8 @@ _RULES: dict[type, Callable[[RunState, Any], None]] = {
     r.Matched: _matched,
     r.Closed: _closed,
     r.Reported: _reported,
+    r.Published: _reported,
+    r.Replied: _reported,
+    r.Joined: _joined,
     r.Assigned: _assigned,
 }

@@ -51,6 +51,9 @@ class Occurrence(Stored):
     sent_at: float = 0.0
     part: int = 0
     """Tells apart the events that one record raises."""
+    message_key: str = ""
+    """Its key, if it was sent to a mailbox."""
+    early: bool = False
 
     @property
     def is_compound(self) -> bool:
@@ -240,6 +243,10 @@ class Signalled(Stored, tag="signalled"):
     sent_as: str | None = None
     """Its sender's key."""
     sent_at: float = 0.0
+    is_message: bool = False
+    """It was sent to a mailbox, and passes to a successor if this run completes without consuming it."""
+    early: bool = False
+    """A message that was there when the run began."""
 
 
 class Completed(Stored, tag="completed"):
@@ -258,6 +265,8 @@ class Rejected(Stored, tag="rejected"):
     path: str = ""
     needed: bool = False
     """It was the event's first occurrence, and the states that need it go back to waiting for one."""
+    seq: int = 0
+    """It was this message, which nothing had taken."""
 
 
 class Abandoned(Stored, tag="abandoned"):
@@ -330,6 +339,25 @@ class Reported(Stored, tag="progress"):
     value: bytes
 
 
+class Published(Stored, tag="published"):
+    path: str
+    event: str
+    value: bytes
+
+
+class Replied(Stored, tag="replied"):
+    path: str
+    ticket: str
+    value: bytes
+
+
+class Joined(Stored, tag="joined"):
+    """Which of the runs that succeed each other under a child's id is the child."""
+
+    path: str
+    id: str
+
+
 class Retried(Stored, tag="retried"):
     events: dict[str, bytes] = {}
     force: bool = False
@@ -367,6 +395,9 @@ Record = (
     | Declared
     | Assigned
     | Reported
+    | Published
+    | Replied
+    | Joined
     | Opening
     | Pulled
     | Done

@@ -150,5 +150,5 @@ def _downstream(state: RunState, start: str, since: int) -> Undone:
 
 def _resume(state: RunState) -> None:
     state.repairs += 1
-    state.closed_as_failed = False
+    state.closed_as_failed = state.completed = False
     reindex(state)

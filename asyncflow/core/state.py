@@ -104,6 +104,8 @@ class Node(Stored):
     """In place of what its earlier rounds consumed: when each source raised the latest of those events."""
     retried: int = 0
     """When an attempt last ended that another was to follow."""
+    joined: str | None = None
+    """For a child with an id, the store's id of the run that it waits for."""
 
     @property
     def runs_a_task(self) -> bool:
@@ -158,6 +160,10 @@ class RunState(msgspec.Struct):
     repairs: int = 0
     closed_as_failed: bool = False
     """Since its last repair. A failed run closes again after each signal, and that is no news."""
+    completed: bool = False
+    """Since its last repair. It closes again if a message came before the store heard of that."""
+    messages: int = 0
+    """How many signals it has had as a mailbox."""
     results: int = 0
     """How many branch outcomes and queued branches the barriers refer to."""
 
@@ -186,7 +192,7 @@ class RunState(msgspec.Struct):
     def child_id(self, node: Node) -> str:
         """The id of a child run: its caller's choice, or one that is new each time the node begins afresh."""
         place = hashlib.blake2b(node.path.encode(), digest_size=5).hexdigest()
-        return node.child_id or f"{self.nonce}-{node.round or node.added}-{place}"
+        return node.joined or node.child_id or f"{self.nonce}-{node.round or node.added}-{place}"
 
     def top_level(self) -> list[Node]:
         return [node for node in self.nodes.values() if not node.parent]

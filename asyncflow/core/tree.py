@@ -62,7 +62,7 @@ def restart(state: RunState, node: Node) -> None:
     forget_children(state, node)
     node.round = state.seq
     node.failures = node.last_call = node.interrupted = node.renewed = node.resumed = 0
-    node.due = node.patches = node.failure = node.matches = None
+    node.due = node.patches = node.failure = node.matches = node.joined = None
     node.cancelled = node.corrected = node.compensated = node.cleaned_up = node.resumable = False
     node.causes = node.handling = ()
 

@@ -11,7 +11,7 @@ from asyncflow.codec import Codec
 from asyncflow.core import records as r
 from asyncflow.core.names import show
 
-_BOOKKEEPING = ("typed", "sent_as", "sent_at", "part", "forgets", "returned")
+_BOOKKEEPING = ("typed", "sent_as", "sent_at", "part", "forgets", "returned", "message_key", "is_message", "early")
 
 
 @attrs.define

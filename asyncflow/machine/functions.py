@@ -145,6 +145,15 @@ def progress(value: object) -> None:
     context("progress").progress(value)
 
 
+@overload
+def publish(event: Event[T], value: T) -> None: ...
+@overload
+def publish(event: str, value: object) -> None: ...
+def publish(event: Event[Any] | str, value: object) -> None:
+    """Make this the value that `run.read(event)` gives, at once. It raises no event in the run."""
+    context("publish").publish(as_event(event), value)
+
+
 def resource(kind: Callable[..., T]) -> T:
     """What `Runtime(resources=...)` holds under this type."""
     return cast(T, context("resource").resource(kind))

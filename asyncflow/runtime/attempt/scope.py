@@ -17,7 +17,7 @@ from asyncflow.core import records as r
 from asyncflow.core.names import ADDED, root_of, show
 from asyncflow.core.names import BRANCH as BRANCH_MARK
 from asyncflow.core.state import BRANCH, JOIN, Node
-from asyncflow.errors import UsageError
+from asyncflow.errors import EncodingError, UsageError
 from asyncflow.machine.context import Call, ForkRequest, ForkResults, History, Which
 from asyncflow.machine.event import Event
 from asyncflow.machine.machine import Machine
@@ -28,6 +28,7 @@ from asyncflow.runtime.attempt.growth import Identify, Pending
 from asyncflow.runtime.replay.caller import Seat
 from asyncflow.runtime.replay.calls import Calls
 from asyncflow.runtime.run.run import OwnedRun
+from asyncflow.stores.protocol import name_of
 
 When = Duration | datetime
 
@@ -49,11 +50,16 @@ class Operations(Protocol):
         self, scope: Scope, machine: Machine[Any, Any] | str, input: object, id: str | None, key: str | None
     ) -> Call: ...
     def transact(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call: ...
+    def reply(self, scope: Scope, ticket: str, value: bytes) -> Call: ...
     def history(self, run: OwnedRun) -> History: ...
     def revive(self, scope: Scope, call: Node) -> None: ...
 
     def stand_in(self, signature: Signature) -> Signature:
         """What is executed here in place of a task that belongs to another task list."""
+
+
+async def _nothing() -> None:
+    pass
 
 
 class Scope(abc.ABC):
@@ -75,6 +81,7 @@ class Scope(abc.ABC):
     is_shelved = False
     """It has been cancelled in order to be rerun later, and nothing more that it does is recorded."""
     _transacts = False
+    _replied: set[str] | None = None
     _connection: object = None
 
     @property
@@ -164,12 +171,17 @@ class Scope(abc.ABC):
         if self.calls is not None:
             self.calls.wait_ended(wait, seq)
 
+    @property
+    def home(self) -> str:
+        """The store's id of the run whose work it does."""
+        origin = self.run.state.origin
+        return origin.run_id if origin else self.run.id
+
     # For user code.
 
     @property
     def run_id(self) -> str:
-        origin = self.run.state.origin
-        return origin.run_id if origin else self.run.id
+        return name_of(self.home)
 
     @property
     def state(self) -> str:
@@ -286,15 +298,45 @@ class Scope(abc.ABC):
             self.run.record(r.Patched(self.node.path, name, not calls.is_replaying()))
         return (self.node.patches or {})[name]
 
+    def _may_report(self) -> bool:
+        """What comes before a recorded call was reported the first time."""
+        return not (self.has_ended or self.is_shelved or (self.node.children and self.open_calls().is_replaying()))
+
+    @property
+    def _reports_as(self) -> str:
+        return self.state if self.run.state.origin else self.node.path
+
+    def _report(self, record: r.Reported | r.Published) -> None:
+        loop = self.run.services.loop
+        if asyncio._get_running_loop() is loop:
+            self.run.report(record)
+        else:
+            loop.call_soon_threadsafe(self.run.report, record)
+
+    def _for_readers(self, annotation: object, value: object, what: str) -> bytes:
+        try:
+            return self.run.services.codec.encode(annotation, value)
+        except EncodingError as error:
+            raise EncodingError(f"{what} in state {self.state!r}: {error}") from None
+
     def progress(self, value: object) -> None:
-        # What comes before a recorded call was reported the first time.
-        if not (self.has_ended or self.is_shelved or (self.node.children and self.open_calls().is_replaying())):
-            path, services = self.state if self.run.state.origin else self.node.path, self.run.services
-            record = r.Reported(path, services.codec.send(value))
-            if asyncio._get_running_loop() is services.loop:
-                self.run.report(record)
-            else:
-                services.loop.call_soon_threadsafe(self.run.report, record)
+        if self._may_report():
+            self._report(r.Reported(self._reports_as, self.run.services.codec.send(value)))
+
+    def publish(self, event: Event[Any], value: object) -> None:
+        self._not_in_transaction("publish")
+        if self._may_report():
+            data = self._for_readers(event.type, value, f"the value published as {event.name!r}")
+            self._report(r.Published(self._reports_as, event.name, data))
+
+    def reply(self, ticket: str, annotation: object, value: object) -> Call:
+        self._not_in_transaction("reply")
+        data, replied = self._for_readers(annotation, value, "the reply"), self._replied or set()
+        if ticket in replied:
+            return _nothing()
+        call, self._replied = self.operations.reply(self, ticket, data), replied
+        replied.add(ticket)
+        return call
 
     def resource(self, kind: object) -> Any:
         resources = self.run.services.settings.resources

@@ -16,6 +16,7 @@ from asyncflow.client.committer import back_off
 from asyncflow.client.connection import fresh_id
 from asyncflow.client.repairs import repair
 from asyncflow.client.run import result_of
+from asyncflow.client.successors import next_id, shown
 from asyncflow.core import records as r
 from asyncflow.core.names import INPUT, show, storable
 from asyncflow.core.state import CHILD, FAILED, OPEN, Node
@@ -137,21 +138,16 @@ class ChildRun:
         cancelled, unfinished = node.cancelled, self._run.unfinished_children
         if unfinished and not (self._watching or cancelled) and await unfinished.goes_on(node, id):
             return None
-        plan = self._run.services.catalogue.by_name.get(node.task)
         if not self._watching:
             if cancelled and not await connection.store.get([id]):
                 return r.Stopped(node.path)
-            started = self._run.start_of(node, plan is not None, fresh_id())
             try:
-                created = await connection.start(id, started, plan)
-                if not created and node.child_id:
-                    # An application may have committed it only just after that try to register as its watcher.
-                    created = await connection.start(id, started, plan)
+                created = await self._begin(id, exactly=node.joined is not None)
             except RunConflict as conflict:
                 return r.Stopped(node.path) if cancelled else self._failed("RunConflict", str(conflict))
-            self._watching = True
             if created and not cancelled:
                 return None
+            id = self._id
         if cancelled:
             await (
                 self._run.journal.durable()
@@ -168,12 +164,40 @@ class ChildRun:
         if node.cancelled:
             return self._stopped(closed) if cancelled else None
         if closed.failure is None and node.resumed and closed.by == self._run.id:
-            return await self._repair(r.Resumed(closed.by), closed)
+            if not closed.undone:
+                return await self._repair(r.Resumed(closed.by), closed)
+            self._watching = False
+            self._follow_instead(next_id(id))
+            return await self._look()
         if closed.failure is None:
-            return self._failed("RunCancelled", f"the child run {id!r} was cancelled")
+            return self._failed("RunCancelled", f"the child run {shown(id)!r} was cancelled")
         if node.repaired and node.failure is not None and node.failure.repairs == closed.repairs:
             return await self._repair(r.Retried(force=node.forced), closed)
         return r.Failed(node.path, msgspec.structs.replace(closed.failure, repairs=closed.repairs))
+
+    async def _begin(self, id: str, exactly: bool) -> bool:
+        """Start the child and give True, or watch the one that there is."""
+        run, node, start = self._run, self._node, self._connection.start
+        plan = run.services.catalogue.by_name.get(node.task)
+        started = run.start_of(node, plan is not None, fresh_id())
+        id, created = await start(id, started, plan, exactly=exactly)
+        if node.child_id:
+            if not created:
+                # An application may have committed it only just after that try to register as its watcher.
+                id, created = await start(id, started, plan, exactly=True)
+            created = created and id == self._id  # or it may have ended before this listened for that
+            self._follow_instead(id)
+        self._watching = True
+        return created
+
+    def _follow_instead(self, id: str) -> None:
+        """Others may have succeeded that run by the time of a rerun, which must still get its result."""
+        run = self._run
+        if id != self._node.joined and not run.has_left:
+            self.stop()
+            self._id, self._completion = id, self._completion if id == self._id else None
+            run.watch_child(id, self._on_end)
+            run.record(r.Joined(self._node.path, id))
 
     def _stopped(self, closed: r.Closed) -> r.Stopped | None:
         node = self._node
@@ -181,7 +205,7 @@ class ChildRun:
             return r.Stopped(node.path)
         if closed.status == "failed":
             return None  # it has yet to read the cancel, which must not still be on its way when the call goes on
-        # One that has cleaned up begins afresh: as a new run, or under the id that it was given.
+        # One that has cleaned up begins afresh: as a new run, or as the successor under the id that it was given.
         resumable = closed.by == self._run.id and (not closed.undone or node.child_id is not None)
         return r.Stopped(node.path, resumable, closed.undone and UNLISTED in node.task)
 

@@ -57,7 +57,7 @@ async def _delegate(*args: Any, **kwargs: Any) -> Any:
         signature.name,
         encoded,
         tuple(kwargs),
-        attempt.run_id,
+        attempt.home,
         attempt.state,
         attempt.idempotency_key,
         attempt.is_in_branch(),

@@ -112,6 +112,9 @@ class Rehearsed:
     def now(self, scope: Scope) -> Call:
         return self._follow(scope, self._real.now(scope))
 
+    def reply(self, scope: Scope, ticket: str, value: bytes) -> Call:
+        return self._follow(scope, self._real.reply(scope, ticket, value), gives_none=True)
+
     def wait(self, scope: Scope, *args: Any, **kwargs: Any) -> Call:
         return self._follow(scope, self._real.wait(scope, *args, **kwargs))
 

@@ -18,7 +18,7 @@ from asyncflow.core.excerpts import LEAST_BYTES, Whole
 from asyncflow.core.records import Record, encode, pack
 from asyncflow.runtime.run.repeats.packer import Packer
 from asyncflow.runtime.shared.empty import NO_LIST
-from asyncflow.stores.protocol import FINAL, Append, Batch, Checkpoint, Status
+from asyncflow.stores.protocol import FINAL, Append, Batch, Checkpoint, Create, Entry, Status
 from asyncflow.stores.turns import Ask, Turns
 from asyncflow.waiting import resolve
 
@@ -26,7 +26,8 @@ _BATCH_BYTES = 256 << 10
 _COPY_BYTES = 4096
 _CHECK_BYTES = 64 << 10
 
-_Field = Literal["turns", "read", "freed", "unwatched", "forgive"]
+_Field = Literal["turns", "read", "freed", "unwatched", "forgive", "entries", "successor"]
+_SINGLE = ("forgive", "successor")
 
 
 def _as_turns(changes: list[tuple[str, Any]]) -> Turns:
@@ -43,6 +44,7 @@ class Owner(Protocol):
     def checkpoint_for(self, sealed: int, size: int) -> Checkpoint | None: ...
     def check_rest(self) -> None: ...
     def on_turns_stored(self, turns: Turns) -> None: ...
+    def on_entries_stored(self) -> None: ...
     def on_drop(self, accepted: bool) -> None:
         """The run has been released, or a write was refused because it had been taken."""
 
@@ -150,6 +152,12 @@ class Journal:
         """Let the workers that have refused the run try it again."""
         self._ride("forgive", True)
 
+    def put(self, entry: Entry) -> None:
+        self._ride("entries", entry)
+
+    def hand_over(self, successor: Create) -> None:
+        self._ride("successor", successor)
+
     def _turn(self, field: str, value: object) -> None:
         self._ride("turns", (field, value))
         self.flush()
@@ -252,7 +260,7 @@ class Journal:
             values.setdefault(field, []).append(value)
         del self._riders[:count]
         for field, each in values.items():
-            setattr(append, field, True if field == "forgive" else _as_turns(each) if field == "turns" else each)
+            setattr(append, field, each[0] if field in _SINGLE else _as_turns(each) if field == "turns" else each)
 
     def _take_batches(self, budget: int, most: int, now: float) -> tuple[list[Batch], int, int]:
         """With the last record in them, and their size."""
@@ -273,6 +281,8 @@ class Journal:
             return
         if append.turns is not None and accepted:
             owner.on_turns_stored(append.turns)
+        if append.entries:
+            owner.on_entries_stored()
         if not accepted or append.release:
             self.drop(accepted)
             return

@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar, TypeVarTuple, cast
 
+from asyncflow.client import entries
 from asyncflow.core import records as r
 from asyncflow.core.events import matches
 from asyncflow.core.fold import apply
@@ -31,6 +32,7 @@ from asyncflow.history.reader import DamagedHistory, Reader
 from asyncflow.history.strategies import TaskList
 from asyncflow.logs import about, log
 from asyncflow.machine.plan import Plan
+from asyncflow.runtime.run import handover
 from asyncflow.runtime.run.checkpoints import Checkpoints
 from asyncflow.runtime.run.journal import Journal
 from asyncflow.runtime.run.scheduler import Scheduler
@@ -41,7 +43,7 @@ from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.run.windows import ForkWindows
 from asyncflow.runtime.shared.empty import NO_DICT
 from asyncflow.runtime.shared.services import Services
-from asyncflow.stores.protocol import ENDED, Checkpoint, Status
+from asyncflow.stores.protocol import ENDED, Checkpoint, Status, name_of
 from asyncflow.stores.turns import Turns
 from asyncflow.waiting import Slots
 
@@ -59,7 +61,9 @@ TRANSITIONS = {
     GONE: set(),
 }
 
-_NOT_URGENT = frozenset([r.Declared, r.Assigned, r.Called, r.Forked, r.Pulled, r.Spawned, r.Waiting, r.Patched])
+_NOT_URGENT = frozenset(
+    [r.Declared, r.Assigned, r.Called, r.Forked, r.Pulled, r.Spawned, r.Waiting, r.Patched, r.Joined]
+)
 """Nothing waits for these, so they ride with the next record. A step in sequence therefore costs one commit."""
 _NARROW = 32
 """A run with more than this in progress is costly to look over, and to rerun, so it is slower to rest and park."""
@@ -128,6 +132,11 @@ class OwnedRun(abc.ABC):
         """Records are folded, and acted on later: by whoever is acting on them now, or once the run has loaded."""
         self._windows: dict[int, ForkWindows] = NO_DICT
         self._children: dict[str, list[Callable[[r.Closed | None], None]]] = NO_DICT
+
+    @property
+    def name(self) -> str:
+        """Its id as its users know it."""
+        return name_of(self.id)
 
     @abc.abstractmethod
     def fire(self, paths: list[str]) -> None:
@@ -221,12 +230,19 @@ class OwnedRun(abc.ABC):
         if (member := self.scheduler.members.get(wait.parent)) is not None:
             member.on_wait_ended(wait, seq)
 
+    def _note_rejected(self, rejected: r.Rejected) -> None:
+        log.warning(
+            "run %r rejected a signal %r: %s", self.name, rejected.event, rejected.reason, extra=about(self.name)
+        )
+
     def reject(self, rejected: r.Rejected, signal: r.Record) -> None:
-        log.warning("run %r rejected a signal %r: %s", self.id, rejected.event, rejected.reason, extra=about(self.id))
+        self._note_rejected(rejected)
         with self.together():
             self.record(rejected)
             if isinstance(signal, r.Signalled) and signal.sent_as is not None:
                 self.journal.free_key(self.services.connection.mail_key(signal.sent_as))
+                if entry := entries.rejection(self.id, self.state.seq, signal.sent_as, rejected.reason):
+                    self.journal.put(entry)
 
     def complete(self, name: str, occurrence: r.Occurrence, wanted: Any, wait: str = "") -> None:
         """If reading plain data would give it defaults, record them. Nothing may act on them until that is durable."""
@@ -234,11 +250,18 @@ class OwnedRun(abc.ABC):
             self.record(r.Completed(name, value, wait))
             self.completed_at = self.state.seq
 
-    def report(self, record: r.Reported) -> None:
-        if self.state.origin is None:
-            self.record(record)
-        elif not self.has_left:
+    def report(self, record: r.Reported | r.Published) -> None:
+        if self.has_left:
+            return
+        if self.state.origin is not None:
             self.services.connection.post(self.state.origin.run_id, record)
+            return
+        if isinstance(record, r.Published):
+            self.journal.put(entries.publication(self.id, record))
+        self.record(record)
+
+    def on_entries_stored(self) -> None:
+        self.services.connection.lookout.hint()
 
     # Reading its history.
 
@@ -450,23 +473,40 @@ class OwnedRun(abc.ABC):
             if output.is_compound:
                 self.complete(name, output, self.plan.output)
                 closed.outputs[name] = self.state.first[name]
-        self.closed, self.is_news = closed, closed.failure is None or not self.state.closed_as_failed
-        self.record(closed)
-        reason = None if closed.status == "completed" else why_closed(self.state, closed)
+        self.closed, self.is_news = (
+            closed,
+            not (self.state.completed or (closed.failure and self.state.closed_as_failed)),
+        )
+        if self.state.messages and closed.status == "completed":
+            reason = self._hand_over(closed)
+        else:
+            self.record(closed)
+            reason = None if closed.status == "completed" else why_closed(self.state, closed)
         if closed.failure is not None and self.is_news and self.state.origin is None:
-            log.warning("run %r: %s", self.id, reason, extra=about(self.id, closed.failure.state))
+            log.warning("run %r: %s", self.name, reason, extra=about(self.name, closed.failure.state))
         self.leave(closed.status, reason)
+
+    def _hand_over(self, closed: r.Closed) -> str | None:
+        """Complete a mailbox's run. Gives the reason for its row."""
+        unwanted = handover.unwanted(self.state)
+        for rejected in unwanted:
+            self._note_rejected(rejected)
+            self.record(rejected)
+        successor = handover.successor(self.id, self.state, self.services.clock.time())
+        self.record(closed)
+        self.journal.hand_over(successor)
+        return self.state.rejection if unwanted else None
 
     def block(self, reason: str) -> asyncio.CancelledError:
         """Refuse the run, which this code cannot continue. Gives what to raise, past any `except Exception`."""
         if not self.has_left:
-            log.error("run %r is blocked on this worker: %s", self.id, reason, extra=about(self.id))
+            log.error("run %r is blocked on this worker: %s", self.name, reason, extra=about(self.name))
         self.leave("blocked", storable(reason, 2000))
         return asyncio.CancelledError()
 
     def broke(self, error: Exception) -> None:
         if not isinstance(error, StrategyError | DamagedHistory) and not self.has_left:
-            log.error("asyncflow failed while executing run %r", self.id, exc_info=error, extra=about(self.id))
+            log.error("asyncflow failed while executing run %r", self.name, exc_info=error, extra=about(self.name))
         self.block(f"{type(error).__name__}: {error}")
 
     def leave(self, status: Status, reason: str | None = None, due: float | None = None) -> None:

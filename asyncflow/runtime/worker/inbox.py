@@ -23,7 +23,7 @@ class Inbox:
         seen = folded.union([each.id for each in self._unread])
         self._unread += [each for each in mail if each.id not in seen]
 
-    def fold_into(self, run: OwnedRun, now: float) -> None:
+    def fold_into(self, run: OwnedRun, now: float, is_beginning: bool = False) -> None:
         unread, self._unread = self._unread, []
         with run.together():
             for mail in unread:
@@ -35,7 +35,11 @@ class Inbox:
                 if record is None:
                     run.on_child_ended(mail.sender or "", None)
                 elif isinstance(record, r.Signalled):
-                    _fold_signal(run, record, mail.at)
+                    _fold_signal(run, record, mail.at, is_beginning)
+                elif isinstance(record, r.Published):
+                    run.report(record)
+                elif isinstance(record, r.Cancelled) and run.state.completed:
+                    record = None
                 else:
                     run.record(record)
                 run.journal.mark_read(mail.id)
@@ -49,9 +53,10 @@ def cancels(mail: Iterable[Mail]) -> list[r.Cancelled]:
     return [record for record in records if isinstance(record, r.Cancelled)]
 
 
-def _fold_signal(run: OwnedRun, sent: r.Signalled, at: float) -> None:
+def _fold_signal(run: OwnedRun, sent: r.Signalled, at: float, is_beginning: bool) -> None:
     """One that fitted its type at the sender is taken as it is. If it cannot be read here, the run blocks then."""
     if not sent.typed and (unfit := run.plan.why_unfit(sent.event, sent.value, run.state)):
         run.reject(r.Rejected(sent.event, storable(unfit)), sent)
     else:
-        run.record(r.Signalled(sent.event, sent.value, bool(sent.typed), sent.sent_as, at))
+        sent.typed, sent.sent_at, sent.early = bool(sent.typed), at, sent.is_message and is_beginning
+        run.record(sent)

@@ -58,7 +58,7 @@ class Resident(OwnedRun):
         self.state = state
         if row.status == "waiting" and any([node.kind == CHILD for node in state.nodes.values()]):
             self.unfinished_children = UnfinishedChildren(self.services.store, self.id, row.seq)
-        if not state.declared:
+        if is_beginning := not state.declared:
             self.record(
                 remote.assignment(state.first[INPUT].value or b"") if self.queue.is_task else self.plan.declared
             )
@@ -68,7 +68,7 @@ class Resident(OwnedRun):
             if node.kind == WAIT:
                 self.arm(node)
         if self._inbox is not None:
-            self._inbox.fold_into(self, math.inf if now is None else now)
+            self._inbox.fold_into(self, math.inf if now is None else now, is_beginning)
         if missing := self.plan.missing(state):
             self.block(missing)
             return

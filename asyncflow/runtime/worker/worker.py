@@ -201,7 +201,7 @@ class Worker(Connection):
             self._errands.spawn_helper(self._repeat_cancels(run.id))
         elif run.journal.due is not None and not draining:
             self._poller.poll_at(run.journal.due)
-        if run.missed_mail or (closed and parent):
+        if run.missed_mail or (closed and (parent or run.state.messages)):
             self._poller.poll_soon()
         if draining and not self.table.runs:
             resolve(self._emptied)

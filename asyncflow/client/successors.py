@@ -1,0 +1,53 @@
+"""The runs that succeed each other under one name: what the store and people call each, and how one is made.
+
+People mean the newest by the name. An earlier one is `name~1`, `name~2` and so on.
+"""
+
+import re
+import time
+from collections.abc import Sequence
+
+from asyncflow.core import records as r
+from asyncflow.stores.protocol import SUCCESSOR, Batch, Create, Row, Send, name_of
+
+_NUMBERED = re.compile(r"(.+)~([1-9][0-9]{0,17})", re.DOTALL)
+
+
+def _number(id: str) -> int:
+    return int(id.partition(SUCCESSOR)[2] or 1)
+
+
+def _numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name}{SUCCESSOR}{number}"
+
+
+def next_id(id: str) -> str:
+    return _numbered(name_of(id), _number(id) + 1)
+
+
+def shown(id: str) -> str:
+    return id.replace(SUCCESSOR, "~")
+
+
+def listed_as(row: Row) -> str:
+    """An id that finds this very run."""
+    return f"{name_of(row.id)}~{_number(row.id)}" if row.superseded else name_of(row.id)
+
+
+def stored_as(listed: str) -> str | None:
+    return _numbered(found[1], int(found[2])) if (found := _NUMBERED.fullmatch(listed)) else None
+
+
+def creation(id: str, records: Sequence[r.Record], now: float) -> Create:
+    """Of a run that is due at once."""
+    started = records[0]
+    assert isinstance(started, r.Started)
+    batch = Batch(1, len(records), now, r.pack([r.encode(record) for record in records]))
+    after = _numbered(name_of(id), _number(id) - 1) if SUCCESSOR in id else None
+    # Epochs start from the time, so the owner of a purged run cannot write to a new one of the same id.
+    epoch = time.time_ns() // 1000
+    return Create(id, started.machine, epoch, batch, "running", False, 0.0, started.parent, started.priority, after)
+
+
+def message(id: str, key: str, record: r.Signalled, at: float) -> Send:
+    return Send(id, key, r.encode(record), at, is_message=True)
