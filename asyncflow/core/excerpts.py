@@ -19,6 +19,8 @@ HEAD = 9
 """Where a batch's own bytes begin, in either form."""
 LEAST_BYTES = 1024
 """A smaller value is stored as it is."""
+DISCOUNT = 8
+"""A repeated byte is read about so many times as fast as a stored one, and counts so much less towards a checkpoint."""
 _MARK = b"\xc1"  # MessagePack never uses it
 
 Excerpt = tuple[int, int, int]

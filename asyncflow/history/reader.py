@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 import attrs
 
-from asyncflow.core.excerpts import LEAST_BYTES, Excerpted, Whole, has_excerpts
+from asyncflow.core.excerpts import DISCOUNT, LEAST_BYTES, Excerpted, Whole, has_excerpts
 from asyncflow.core.records import Record, decode_batch, verified
 from asyncflow.errors import StoreError
 from asyncflow.stores.protocol import READ_BYTES, Batch
@@ -151,7 +151,7 @@ class Reader:
             self._made_whole = 0
         self._spans[batch.seq] = span
         self._made_whole += span.size
-        self.bytes_read += span.size
+        self.bytes_read += span.size // DISCOUNT
         excess = sum(map(len, self._sources.values())) - _KEPT_BYTES - 2 * span.size
         while excess > 0:
             excess -= len(self._sources.pop(next(iter(self._sources))))

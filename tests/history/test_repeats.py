@@ -82,7 +82,14 @@ SHAPES = ["again", "loop", "trimmed", "two lists"]
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_a_conversation_is_stored_in_a_few_times_its_text(shape):
     (m, length), memory = conversation(shape, 300), Memory()
-    async with Runtime(m, store=MemoryStore(memory)) as runtime:
+    checkpoints = []
+
+    class Counting(MemoryStore):
+        async def commit(self, operations, now):
+            checkpoints.extend(each.checkpoint for each in operations if getattr(each, "checkpoint", None))
+            return await super().commit(operations, now)
+
+    async with Runtime(m, store=Counting(memory)) as runtime:
         run = await runtime.start(m, id="run")
         assert await run.result() == text(text(299))
         for reverse in False, True:
@@ -92,6 +99,7 @@ async def test_a_conversation_is_stored_in_a_few_times_its_text(shape):
                 assert chat["messages"][-1] == text(chat["turn"])
             assert len(events) == 300
     assert size(await stored(memory)) < 6 * length
+    assert sum(len(piece) for each in checkpoints for piece in each.pieces) < 4 * length  # PostgreSQL frees them late
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -14,7 +14,7 @@ from operator import itemgetter
 from typing import Any, Literal, Protocol
 
 from asyncflow.client.committer import Committer
-from asyncflow.core.excerpts import LEAST_BYTES, Whole
+from asyncflow.core.excerpts import DISCOUNT, LEAST_BYTES, Whole
 from asyncflow.core.records import Record, encode, pack
 from asyncflow.runtime.run.repeats.packer import Packer
 from asyncflow.runtime.shared.empty import NO_LIST
@@ -246,7 +246,8 @@ class Journal:
             self._confirming, self._to_confirm = self._to_confirm, None
         self._size -= size
         self._sealed = seq
-        self._unchecked = unchecked = self._unchecked + size
+        grown = size if self._packer is None else max(size // DISCOUNT, sum([len(each.body) for each in batches]))
+        self._unchecked = unchecked = self._unchecked + grown
         is_time = unchecked > _CHECK_BYTES or seq > self._checked_until or not batches or self.status != "running"
         if is_time and self.status not in FINAL and self._owner is not None:
             append.checkpoint = self._owner.checkpoint_for(seq, unchecked)
