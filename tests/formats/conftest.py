@@ -12,7 +12,7 @@ def restore(request, tmp_path):
 
     def restore(name, server=None):
         stored = gzip.decompress((HERE / name).read_bytes())
-        if name.startswith("sqlite"):
+        if "sqlite" in name:
             (tmp_path / "store.db").write_bytes(stored)
             return f"sqlite:///{tmp_path}/store.db"
         server, schema = server or request.getfixturevalue("postgres"), f"released_{uuid.uuid4().hex}"

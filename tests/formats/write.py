@@ -36,11 +36,15 @@ def sqlite():
         return Path(folder, "store.db").read_bytes()
 
 
+def dump(server):
+    script = server.tool("pg_dump", "--no-owner", "--inserts", "--schema=released")
+    return re.sub(rb"^\\.*\n", b"", script, flags=re.M)  # psql's own commands differ between its versions
+
+
 def postgres():
     with Postgres() as server:
         asyncio.run(fill(f"{server.dsn}?schema=released"))
-        dump = server.tool("pg_dump", "--no-owner", "--inserts", "--schema=released")
-    return re.sub(rb"^\\.*\n", b"", dump, flags=re.M)  # psql's own commands differ between its versions
+        return dump(server)
 
 
 if __name__ == "__main__":
