@@ -8,6 +8,15 @@ barrier keeps eight bytes for each, to find them again.
 from asyncflow.core.records import AddBranch, Stored
 
 
+class Chunk(Stored):
+    """Some of a join's branches, in a run on another task list."""
+
+    branches: dict[str, bool] = {}
+    """By key, whether each is out there now. The others ended badly, and are kept there in case they go on."""
+    read: int = 0
+    """How much of that run's history has been collected."""
+
+
 class Barrier(Stored):
     tolerant: bool
     quorum: int | None
@@ -27,6 +36,10 @@ class Barrier(Stored):
     """Where the source's items are."""
     left_at: tuple[int, bool] | None = None
     """If a loop over it was abandoned: how many results it had taken, and whether it was asking for more."""
+    chunks: dict[str, Chunk] = {}
+    """By the path of each one's node."""
+    shared_at: int = 0
+    """The record with the fork's `shared`, unless that is the join's first. A chunk's is in the fork's history."""
 
     def grow(self, branches: list[AddBranch]) -> None:
         for branch in branches:

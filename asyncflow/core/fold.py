@@ -10,7 +10,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncflow.core import events, reopening, repair, tree
+from asyncflow.core import chunks, events, reopening, repair, tree
 from asyncflow.core import records as r
 from asyncflow.core.barrier import Barrier, note
 from asyncflow.core.names import ADDED, INPUT, parent_of, root_of
@@ -193,9 +193,10 @@ def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
     branches, node.held = node.held or [], None
     if growth is not None:
         branches += growth.branches
-    if growth is not None and state.exported is not None:
-        state.exported.states += growth.states
-        state.exported.emits += growth.emits
+    exported, exports_branches = chunks.outgoing(state, node)
+    if growth is not None and exported is not None:
+        exported.states += growth.states
+        exported.emits += growth.emits
     elif growth is not None:
         source = root_of(node.path)
         for added in growth.states:
@@ -205,8 +206,8 @@ def _grow(state: RunState, node: Node, growth: r.Growth | None) -> None:
             events.raise_event(state, name, Occurrence(state.seq, value, source, part=part))
     if not branches:
         return
-    if state.exported is not None and not node.parent:
-        state.exported.branches += branches
+    if exported is not None and exports_branches:
+        exported.branches += branches
         return
     parent = state.nodes[node.parent]
     if node.kind == BRANCH and parent.barrier is not None:
@@ -346,6 +347,7 @@ def _reopened(state: RunState, record: r.Reopened) -> None:
 
 def _corrected(state: RunState, record: r.Corrected) -> None:
     node = state.nodes[record.path]
+    chunks.correct(state, node, record.args)
     if record.args is None:
         if barrier := state.nodes[node.parent].barrier:
             barrier.open -= 1
@@ -426,4 +428,9 @@ _RULES: dict[type, Callable[[RunState, Any], None]] = {
     r.Replied: _reported,
     r.Joined: _joined,
     r.Assigned: _assigned,
+    r.Sent: chunks.sent,
+    r.Collected: chunks.collected,
+    r.Allotted: chunks.allotted,
+    r.Yielded: chunks.yielded,
+    r.Resent: chunks.resent,
 }

@@ -11,6 +11,9 @@ BRANCH = "\x1e"
 ADDED = "+"
 """Starts the number of a branch that came from `add_branch`."""
 
+CHUNK = "chunk"
+"""Starts the key of a chunk of a fork's branches, which is beneath the join as they are."""
+
 FORK = "fork:"
 """Starts the default key of a join."""
 
@@ -53,6 +56,10 @@ def root_of(path: str) -> str:
 def parent_of(path: str) -> str:
     """The parent of any node but a branch."""
     return path.rpartition(CALL)[0]
+
+
+def branch_key(path: str) -> str:
+    return path.rpartition(BRANCH)[2]
 
 
 def branch_place(path: str) -> tuple[bool, int]:

@@ -174,6 +174,64 @@ class Spawned(Stored, tag="spawned"):
     id: str | None
 
 
+class Sent(Stored, tag="sent"):
+    """A fork's branches go to another task list in a chunk, or back to the chunk that kept them."""
+
+    path: str
+    task: str
+    """The queue of that list."""
+    branches: list[str]
+
+
+class Collected(Stored, tag="collected"):
+    """The outcomes in a chunk's history have been recorded here, as far as the record `read`."""
+
+    path: str
+    read: int
+    handed_back: list[str] = []
+    kept: list[str] | None = None
+    """Given once the chunk has ended: the branches that would go on there."""
+    undone: list[str] = []
+    """Those that failed or were cancelled, and made calls on account of that."""
+
+
+class Allotted(Stored, tag="allotted"):
+    """In place of a graph, for a run that executes a chunk of a fork's branches."""
+
+    path: str
+    task: str
+    branches: dict[str, Args]
+    origin: Origin
+    tolerant: bool
+    shared: Args = ()
+    shared_at: int = 0
+    """Where a large `shared` is in the history of the fork's run."""
+    rounds: dict[str, int] = {}
+    """For the branches that have begun afresh."""
+
+
+class Yielded(Stored, tag="yielded"):
+    """A chunk gives up branches that it has not begun, and says that so many have `ended` in those `seconds`."""
+
+    path: str
+    handed_back: list[str]
+    ended: int
+    seconds: float
+
+
+class Resent(Stored, tag="resent"):
+    """A chunk goes on with branches that it kept, each with whether its retry was forced."""
+
+    path: str
+    branches: dict[str, bool]
+
+
+class News(Stored, tag="news"):
+    """Only ever mail: the chunk of this id has outcomes to collect."""
+
+    id: str
+
+
 class Done(Stored, tag="done"):
     path: str
     value: bytes
@@ -400,6 +458,12 @@ Record = (
     | Joined
     | Opening
     | Pulled
+    | Sent
+    | Collected
+    | Allotted
+    | Yielded
+    | Resent
+    | News
     | Done
     | Returned
     | Retrying

@@ -150,6 +150,8 @@ class RunState(msgspec.Struct):
     origin: Origin | None = None
     exported: Growth | None = None
     """Growth that belongs to the origin."""
+    outgoing: dict[str, Growth] | None = None
+    """In a chunk, the same for each branch."""
     declared: bool = False
     result: tuple[str, ...] = ()
     result_named: bool = False

@@ -24,11 +24,15 @@ def attach(state: RunState, node: Node) -> None:
 def forget_children(state: RunState, node: Node) -> None:
     beneath = list(node.children or ())
     node.children = None
+    if node.barrier is not None:
+        beneath += node.barrier.chunks
+        node.barrier.chunks.clear()
     while beneath:
         child = state.nodes.pop(beneath.pop())
         if child.children:
             beneath.extend(child.children)
         if child.barrier is not None:
+            beneath.extend(child.barrier.chunks)
             state.results -= count(child.barrier.outcomes) + len(child.barrier.queue)
         elif child.status == OPEN and child.kind == WAIT:
             stop_listening(state, child)
@@ -48,7 +52,7 @@ def _orphan(state: RunState, child: Node) -> None:
 
 
 def forget(state: RunState, node: Node) -> None:
-    if node.children:
+    if node.children or node.barrier is not None:
         forget_children(state, node)
     if node.barrier is not None:
         state.results -= count(node.barrier.outcomes) + len(node.barrier.queue)

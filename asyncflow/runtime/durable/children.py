@@ -28,7 +28,7 @@ from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.replay import values
 from asyncflow.runtime.replay.calls import Calls
 from asyncflow.runtime.run import reasons
-from asyncflow.runtime.run.run import OwnedRun
+from asyncflow.runtime.run.run import OwnedRun, Then
 from asyncflow.stores.protocol import UNLISTED
 from asyncflow.waiting import resolve
 
@@ -67,7 +67,7 @@ async def spawn(calls: Calls, spawned: r.Spawned, plan: Plan | None, compare: bo
                 run.record(r.Corrected(path, spawned.args))
             elif not (node.corrected or calls.caller.is_corrected()):
                 raise calls.mismatch(path, "its input is not the one that was recorded")
-    calls.resume(node, ChildRun(run, node, calls).start)
+    calls.resume(node, ChildRun(run, node, calls.ended).start)
     return node, await calls.outcome(node, calls.expect(node, functools.partial(run.outcome_of, node)))
 
 
@@ -79,8 +79,8 @@ class ChildRun:
     tells_when_stirred = True
     _completion: r.Closed | None = None
 
-    def __init__(self, run: OwnedRun, node: Node, calls: Calls | None) -> None:
-        self._run, self._node, self._calls = run, node, calls
+    def __init__(self, run: OwnedRun, node: Node, ended: Then | None) -> None:
+        self._run, self._node, self._ended = run, node, ended
         self._connection = run.services.connection
 
     def start(self) -> None:
@@ -130,7 +130,7 @@ class ChildRun:
         if not run.has_left:
             run.scheduler.retire(node.path)
             self.stop()
-            run.record(record, node, self._calls.ended if self._calls else None)
+            run.record(record, node, self._ended)
 
     async def _look(self) -> r.Record | None:
         """The record that ends the call, or None if the child goes on."""

@@ -22,7 +22,7 @@ from asyncflow.history.reader import DamagedHistory
 from asyncflow.history.restore import stored_pages
 from asyncflow.runtime.run.run import OwnedRun
 
-_OF_NO_TASK = (r.Forked, r.Pulled, r.Waiting, r.Woke, r.Rejected, r.Spawned, r.Returned)
+_OF_NO_TASK = (r.Forked, r.Pulled, r.Waiting, r.Woke, r.Rejected, r.Spawned, r.Returned, r.Sent, r.Collected)
 _DEFAULT_KEY = re.compile(r"(.+)#\d+")
 _ENDINGS = (r.Done, r.Retrying, r.Failed, r.Looped)
 

@@ -27,7 +27,7 @@ class Durable:
     def revive(self, scope: Scope, call: Node) -> None:
         run, calls = scope.run, scope.open_calls()
         if call.kind == CHILD:
-            children.ChildRun(run, call, calls).start()
+            children.ChildRun(run, call, calls.ended).start()
         elif (signature := run.plan.find(call.task)) is None:
             run.record(r.Stopped(call.path, dropped=True), call, calls.ended)  # its clean-up has gone with its code
         elif call.kind == JOIN:

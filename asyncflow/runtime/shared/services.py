@@ -14,6 +14,7 @@ from asyncflow.runtime.shared.limits import Limits
 from asyncflow.runtime.shared.loop_view import LoopView
 from asyncflow.runtime.shared.pools import Pools
 from asyncflow.runtime.shared.settings import Settings
+from asyncflow.runtime.shared.shared_values import SharedValues
 from asyncflow.runtime.shared.time_limits import TimeLimits
 from asyncflow.waiting import Slots
 
@@ -36,7 +37,7 @@ class Services:
         self.limits = Limits(connection.poll_soon)
         self.lease, self.loop_view = Lease(settings.lease, self.store.renew), LoopView(self.loop)
         self.time_limits = TimeLimits(self.loop)
-        self.decoding = Decoding(self.loop)
+        self.decoding, self.shared = Decoding(self.loop), SharedValues(connection)
         self.window = max(settings.concurrency, self.tuning.window)
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""

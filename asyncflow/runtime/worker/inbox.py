@@ -34,6 +34,8 @@ class Inbox:
                 record = r.decode(mail.body) if mail.body else None
                 if record is None:
                     run.on_child_ended(mail.sender or "", None)
+                elif isinstance(record, r.News):
+                    run.on_child_ended(record.id, None)
                 elif isinstance(record, r.Signalled):
                     _fold_signal(run, record, mail.at, is_beginning)
                 elif isinstance(record, r.Published):

@@ -7,7 +7,7 @@ from asyncflow.client.committer import until_answered
 from asyncflow.core import records as r
 from asyncflow.core.fold import apply
 from asyncflow.core.names import INPUT
-from asyncflow.core.state import CHILD, OPEN, WAIT
+from asyncflow.core.state import CHILD, JOIN, OPEN, WAIT
 from asyncflow.history.restore import restore
 from asyncflow.runtime.attempt import arguments
 from asyncflow.runtime.attempt.attempt import Attempt
@@ -15,6 +15,7 @@ from asyncflow.runtime.attempt.scope import Operations
 from asyncflow.runtime.durable import remote
 from asyncflow.runtime.durable.children import ChildRun
 from asyncflow.runtime.durable.operations import Durable
+from asyncflow.runtime.durable.spread.chunk import Chunk
 from asyncflow.runtime.run.run import LOADING, Holder, OwnedRun
 from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.shared.services import Services
@@ -28,7 +29,9 @@ _FIRED_AT_ONCE = 1000
 class Resident(OwnedRun):
     operations: Operations = Durable()
     missed_mail = False
-    _unfired = 0
+    chunk: Chunk | None = None
+    """What executes it, if it is a chunk of another run's fork."""
+    _unfired = _crashes = 0
     _inbox: Inbox | None = None
 
     def __init__(
@@ -55,7 +58,7 @@ class Resident(OwnedRun):
         await self._checkpoints.loaded(checkpoint, state, self.reader.bytes_read)
         if alone:
             await self.services.committer.drained()  # the other suspects must be back in the store first
-        self.state = state
+        self.state, self._crashes = state, row.crashes
         if row.status == "waiting" and any([node.kind == CHILD for node in state.nodes.values()]):
             self.unfinished_children = UnfinishedChildren(self.services.store, self.id, row.seq)
         if is_beginning := not state.declared:
@@ -102,9 +105,6 @@ class Resident(OwnedRun):
         else:
             self.park()
 
-    def is_stranded(self) -> bool:
-        return any([attempt.calls and attempt.calls.stranded() for attempt in self.attempts()])
-
     def fire(self, paths: list[str]) -> None:
         state, services = self.state, self.services
         if len(paths) > _FIRED_AT_ONCE and not self.has_left:
@@ -125,6 +125,9 @@ class Resident(OwnedRun):
                 self.record(r.Skipped(path))
             elif (signature := self.plan.find(node.task)) is None:
                 self.block(self.plan.lacks(node.task))
+            elif node.kind == JOIN:
+                self.chunk = Chunk(self, self.operations, node, signature)
+                self.chunk.start(is_suspect=self._crashes > 1)
             else:
                 Attempt(self, self.operations, node, None, signature, None).start(services.context)
 

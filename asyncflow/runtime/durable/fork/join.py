@@ -4,6 +4,7 @@
   only wait do not count.
 - A branch frees its place when it returns, unless the store has fallen behind.
 - One that a branch added starts only once that is durable.
+- Those of a task on another list go there in chunks, by way of `Spread`.
 - The join settles only when no branch is executing and its source has been closed.
 """
 
@@ -25,6 +26,7 @@ from asyncflow.runtime.attempt.scope import Scope
 from asyncflow.runtime.durable.fork.pace import Pace
 from asyncflow.runtime.durable.fork.shelf import Shelf
 from asyncflow.runtime.durable.fork.source import Given, Source
+from asyncflow.runtime.durable.spread.spread import Spread
 from asyncflow.runtime.shared.decoding import most_copies
 
 
@@ -41,6 +43,7 @@ class Join:
     tells_when_stirred = True
     _is_in_lull = False
     _shelf: Shelf | None = None
+    _spread: Spread | None = None
 
     def __init__(
         self, caller: Scope, node: Node, signature: Signature, given: Given | None, consumer: Consumer | None
@@ -53,7 +56,8 @@ class Join:
         self._signature, self._consumer, self._limit = signature, consumer, given.limit if given else None
         self._source = Source(self, caller, node, signature, given)
         self._windows, self._pace = self._run.windows(caller.depth), Pace(self._limit)
-        self._most = most_copies(node.args or ())
+        is_here = signature.task_list in (None, self._run.task_list.name)
+        self._most = most_copies(node.args or ()) if is_here else sys.maxsize
         self._weight = max(1, self._run.services.tuning.waiting_branches // self._most)
         """What a waiting branch counts for in memory, with its copy of `shared`."""
         self._prefix = node.path + BRANCH_MARK
@@ -71,6 +75,9 @@ class Join:
         if not self._limit:
             self._windows.favour_if_free(self)
         recorded = [child for child in run.state.children(node) if child.kind == BRANCH and child.status == OPEN]
+        if self._barrier.chunks:
+            self._running = dict.fromkeys(self._open_spread().start())
+            recorded = [branch for branch in recorded if branch.path not in self._running]
         self._recorded += recorded if self._barrier.exhausted else self._source.start(recorded)
         self._note_growth()
         self.step_soon()
@@ -84,6 +91,8 @@ class Join:
         if self._stalled or self._run.services.draining or self._is_halted():
             return 0
         width = self._limit or min(self._windows.width(self), self._most)
+        if self._spread is not None and not self._limit:
+            width *= self._spread.windows()
         if self._consumer is not None and self._consumer.backlog() > width:
             return 0
         return width - self._occupied() - len(self._source.items)
@@ -134,11 +143,14 @@ class Join:
         self._resume_recorded(halted)
         if self._durable_growth > barrier.admitted and (room := self.room()) > 0:
             self._admit(min(self._durable_growth - barrier.admitted, room))
+        if self._spread is not None:
+            self._spread.send(halted)
         source.halt() if halted else source.go_on()
         if run.services.draining and (self._recorded or barrier.queue or not barrier.exhausted or not self._running):
             run.hold_back()
         self._review_lull()
-        if not (self._running or self._recorded or source.is_reading or self._shelved()):
+        is_out = self._spread is not None and self._spread.is_busy
+        if not (self._running or self._recorded or source.is_reading or self._shelved() or is_out):
             self._close()
         run.check_rest()
 
@@ -192,7 +204,21 @@ class Join:
             elif not run.has_left:
                 tag = "" if branch.task == task else signature.name
                 self._running[branch.path] = None
-                Attempt(run, source.operations, branch, source, signature, ended, tag, shared).start(context)
+                if (signature.task_list is None and self._spread is None) or not self._spreads(branch, signature):
+                    Attempt(run, source.operations, branch, source, signature, ended, tag, shared).start(context)
+
+    def _open_spread(self) -> Spread:
+        self._spread = self._spread or Spread(
+            self._source, self._limit, self._branch_ended, self.release, self.step_soon
+        )
+        return self._spread
+
+    def _spreads(self, branch: Node, signature: Signature) -> bool:
+        if self._spread is None and signature.task_list == self._run.task_list.name:
+            return False
+        if not self._stepping:
+            self.step_soon()
+        return self._open_spread().take(branch, signature)
 
     # Branches that wait.
 
@@ -288,8 +314,11 @@ class Join:
         self._source.on_wait_ended(wait, seq)
 
     def is_idle(self) -> bool:
-        return not (self._stepping or self._stalled) and self._source.is_idle()
+        is_holding = self._spread is not None and self._spread.is_holding
+        return not (self._stepping or self._stalled or is_holding) and self._source.is_idle()
 
     def stop(self) -> None:
+        if self._spread is not None:
+            self._spread.stop()
         if self._source.calls is not None:
             self._source.calls.stop()
