@@ -3,7 +3,9 @@
 from asyncflow.client.client import Client
 from asyncflow.client.current import current
 from asyncflow.client.description import Description, RunInfo, StateInfo
+from asyncflow.client.fleet import MachineStats, WorkerInfo
 from asyncflow.client.run import Run
+from asyncflow.client.schedules import ScheduleHandle, ScheduleInfo
 from asyncflow.errors import (
     AsyncflowError,
     DefinitionError,
@@ -16,6 +18,7 @@ from asyncflow.errors import (
     RunFailed,
     RunFinished,
     RunNotFound,
+    ScheduleNotFound,
     Skip,
     StoreError,
     StrategyError,
@@ -81,6 +84,7 @@ __all__ = [
     "Limit",
     "LogContext",
     "Machine",
+    "MachineStats",
     "PoolError",
     "Reactor",
     "ReactorPool",
@@ -99,6 +103,9 @@ __all__ = [
     "RunNotFound",
     "Runtime",
     "Schedule",
+    "ScheduleHandle",
+    "ScheduleInfo",
+    "ScheduleNotFound",
     "SimpleReactor",
     "SimpleStream",
     "Skip",
@@ -111,6 +118,7 @@ __all__ = [
     "TaskList",
     "UsageError",
     "WaitTimeout",
+    "WorkerInfo",
     "add_branch",
     "add_state",
     "again",

@@ -43,6 +43,10 @@ class RunNotFound(AsyncflowError, LookupError):
     """The store has no run of that id."""
 
 
+class ScheduleNotFound(AsyncflowError, LookupError):
+    """The store has no schedule of that name."""
+
+
 class RunConflict(AsyncflowError):
     """The id belongs to a run of another machine or another input."""
 

@@ -1,13 +1,15 @@
 """OpenTelemetry spans and metrics: `Runtime(..., telemetry=OpenTelemetry())`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from asyncflow.client.fleet import MachineStats
 from asyncflow.client.telemetry import Outcome
 from asyncflow.machine.context import Current
 
 try:
     from opentelemetry import context, metrics, trace
+    from opentelemetry.metrics import CallbackOptions, Observation
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 except ImportError as error:
     raise ImportError('asyncflow.otel needs the extra "otel": pip install ".[otel]" in a checkout') from error
@@ -30,6 +32,34 @@ class OpenTelemetry:
             "asyncflow.attempt.duration", "s", "How long attempts took", explicit_bucket_boundaries_advisory=_BUCKETS
         )
         self._runs = meter.create_counter("asyncflow.runs", "{run}", "Runs that ended")
+        self._seen: dict[object, tuple[list[MachineStats], int]] = {}
+        """By open runtime, the latest last. It is replaced whole, as an exporter's thread reads it."""
+        for name, unit, description, read in (
+            ("backlog", "{run}", "Runs that are due and have no worker, or wait for a limit", lambda s: s.queued),
+            ("backlog.age", "s", "How long the oldest of the backlog has waited", lambda s: s.oldest_queued or 0.0),
+            ("blocked", "{run}", "Runs that no worker can continue", lambda s: s.counts["blocked"]),
+        ):
+            meter.create_observable_gauge(f"asyncflow.{name}", [self._by_machine(read)], unit, description)
+        meter.create_observable_gauge("asyncflow.backlog.tasks", [self._tasks], "{call}", "Calls queued on task lists")
+        meter.create_observable_gauge("asyncflow.workers", [self._workers], "{worker}", "Live workers")
+
+    def store_seen(self, by: object, standing: tuple[list[MachineStats], int] | None) -> None:
+        others = {runtime: each for runtime, each in self._seen.items() if runtime is not by}
+        self._seen = others if standing is None else {**others, by: standing}
+
+    def _stats(self) -> list[MachineStats]:
+        return [*{each.machine: each for stats, _ in self._seen.values() for each in stats}.values()]
+
+    def _by_machine(self, read: Callable[[MachineStats], float]) -> Callable[[CallbackOptions], list[Observation]]:
+        return lambda _: [Observation(read(each), {"asyncflow.machine": each.machine}) for each in self._stats()]
+
+    def _tasks(self, _: CallbackOptions) -> Iterator[Observation]:
+        for each in self._stats():
+            for name, count in each.queued_tasks.items():
+                yield Observation(count, {"asyncflow.machine": each.machine, "asyncflow.task_list": name})
+
+    def _workers(self, _: CallbackOptions) -> list[Observation]:
+        return [Observation(workers) for _, workers in self._seen.values()][-1:]
 
     def carrier(self) -> dict[str, str] | None:
         carrier: dict[str, str] = {}

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import click
 
 from asyncflow.cli.command import ABSENT, command, existing, json_given, json_options, machine_option
+from asyncflow.cli.filters import start_options
 from asyncflow.cli.output import log_to_stderr, note, say, say_json, stdout_kept_clear
 from asyncflow.cli.targets import Program, load_all, load_one
 from asyncflow.cli.watching import watch
@@ -22,13 +23,13 @@ from asyncflow.logs import log
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
 
 
-async def _begin(program: Program, input: Any, id: str | None, retry: bool) -> Run[Any]:
+async def _begin(program: Program, input: Any, id: str | None, retry: bool, **options: Any) -> Run[Any]:
     runtime, plan = program.runtime, program.plan
     row = None
     with contextlib.suppress(RunNotFound):
         row = None if id is None else await Inspector(runtime).row(id)
     if row is None or input is not ABSENT:
-        run: Run[Any] = await runtime.start(plan.name, None if input is ABSENT else input, id)
+        run: Run[Any] = await runtime.start(plan.name, None if input is ABSENT else input, id, **options)
     elif row.machine != plan.name:
         raise RunConflict(f"run {id!r} belongs to machine {row.machine!r}, not {plan.name!r}")
     else:
@@ -65,6 +66,7 @@ async def _finish(program: Program, run: Run[Any], bars: bool) -> Any:
 @json_options("input", "The run's input")
 @click.option("--id", help="The run's id. One that exists is continued.")
 @click.option("--retry", is_flag=True, help="If the run with this id has failed, retry it.")
+@start_options
 @machine_option
 @click.option("--log-level", type=_LEVELS, default="warning", show_default=True)
 async def run(
@@ -73,6 +75,8 @@ async def run(
     file: BinaryIO | None,
     id: str | None,
     retry: bool,
+    labels: dict[str, str],
+    priority: int,
     machine: str | None,
     log_level: str,
     store: str | None,
@@ -86,7 +90,7 @@ async def run(
             if input is not ABSENT or id is None:  # before a database is made, or another run is resumed
                 program.check_input(None if input is ABSENT else input)
             async with program.runtime:
-                started = await _begin(program, input, id, retry)
+                started = await _begin(program, input, id, retry, labels=labels, priority=priority)
                 if id is None and not as_json:
                     note(f"started run {started.id}")
                 try:

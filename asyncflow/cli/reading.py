@@ -1,33 +1,30 @@
 """The commands that change nothing: `list`, `show`, `history` and `graph`."""
 
 import sys
-from typing import get_args
+from typing import Any
 
 import attrs
 import click
 
 from asyncflow.cli.command import command, existing, machine_option
+from asyncflow.cli.filters import filter_options
 from asyncflow.cli.mermaid import flowchart
 from asyncflow.cli.output import local, note, say, say_json, stdout_kept_clear, table
 from asyncflow.cli.showing import show
 from asyncflow.cli.targets import load_one
 from asyncflow.client.description import RunInfo
 from asyncflow.inspection.text import one_line, preview
-from asyncflow.stores.protocol import Status
 
 
 @command("list")
-@click.option("--status", type=click.Choice(get_args(Status)))
-@click.option("--machine", metavar="NAME")
+@filter_options
 @click.option("--limit", type=click.IntRange(0), help="The most to list; 0 is all. [default: 50, or all with --json]")
-async def list_(
-    status: Status | None, machine: str | None, limit: int | None, store: str | None, as_json: bool
-) -> None:
+async def list_(filters: dict[str, Any], limit: int | None, store: str | None, as_json: bool) -> None:
     """List runs, newest first."""
     most = (50 if limit is None and not as_json else limit) or sys.maxsize
     runs: list[RunInfo] = []
     async with existing(store) as client:
-        async for run in client.runs(machine, status):
+        async for run in client.runs(**filters):
             runs.append(run)
             if len(runs) > most:
                 break

@@ -2,15 +2,19 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
+from asyncflow.client import fleet
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection, fresh_id
 from asyncflow.client.description import RunInfo
+from asyncflow.client.labels import check_labels
 from asyncflow.client.mailbox import Mailbox
 from asyncflow.client.run import Run
+from asyncflow.client.schedules import ScheduleHandle, ScheduleInfo, facts_of
+from asyncflow.client.search import Filters, filter_of, pages
 from asyncflow.client.telemetry import Telemetry
 from asyncflow.clock import Clock, Duration, moment
 from asyncflow.codec import Codec
@@ -34,7 +38,6 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 DEFAULT_STORE = "sqlite:///asyncflow.db"
-_PAGE = 500
 
 
 class Client:
@@ -125,30 +128,38 @@ class Client:
         delay: Duration | datetime | None = None,
         *,
         priority: int = 0,
+        labels: Mapping[str, str] | None = None,
         connection: object = None,
     ) -> Run[Out]:
         """Store a new run and give its handle. An id that has this machine and input already gives that run.
 
-        A run of a higher `priority` is claimed first, and goes first at limits. Its children inherit that.
+        A run of a higher `priority` is claimed first, and goes first at limits. `labels` are strings by which to
+        find it. Its children inherit both.
         With the application's own PostgreSQL `connection`, the run is stored when its transaction commits.
         """
         name, data, plan = self.catalogue.prepare(machine, input)
         if type(priority) is not int or not LOWEST <= priority <= HIGHEST:
             raise ValueError(f"priority must be a whole number from {LOWEST} to {HIGHEST}, not {priority!r}")
-        nonce = fresh_id()
+        nonce, checked = fresh_id(), None if labels is None else check_labels(labels) or None
         id = nonce if id is None else check_name(id, "a run's id")
         at = None if delay is None else moment(delay, self._clock.time(), "delay")
         ours = await self.connection()
         within = None if connection is None else ours.store.within(connection)
-        started = Started(name, data, plan is not None, nonce, at, priority=priority)
+        started = Started(name, data, plan is not None, nonce, at, priority=priority, labels=checked)
         id, _ = await ours.start(id, started, plan, within)
         return Run(self.connection, id, plan, ours.codec)
 
     async def run(
-        self, machine: Machine[In, Out] | str, input: In | None = None, id: str | None = None, *, priority: int = 0
+        self,
+        machine: Machine[In, Out] | str,
+        input: In | None = None,
+        id: str | None = None,
+        *,
+        priority: int = 0,
+        labels: Mapping[str, str] | None = None,
     ) -> Out:
         """Start a run and wait for its result."""
-        return await (await self.start(machine, input, id, priority=priority)).result()
+        return await (await self.start(machine, input, id, priority=priority, labels=labels)).result()
 
     async def get(self, id: str, machine: Machine[Any, Out] | None = None) -> Run[Out]:
         """The run with that id. `machine` gives its result a type, where this client has not met it yet."""
@@ -261,17 +272,37 @@ class Client:
         return await question.answer(connection, id, deadline)
 
     async def runs(
-        self, machine: Machine[Any, Any] | str | None = None, status: Status | None = None
+        self, machine: Machine[Any, Any] | str | None = None, status: Status | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[RunInfo]:
-        """The runs in the store, newest first."""
-        if status is not None and status not in get_args(Status):
-            raise ValueError(f"status must be one of {', '.join(get_args(Status))}, not {status!r}")
-        name = machine.name if isinstance(machine, Machine) else machine and check_name(machine, "a machine's name")
-        before = None
-        while True:
-            rows = await (await self.connection()).store.scan(name, status, before, _PAGE)
+        """The runs in the store that match everything given, newest first.
+
+        They have all the `labels`, were last updated from `since` to `until`, were started by the run `parent`, and
+        have the text `error` in their reason.
+        """
+        connection = await self.connection()
+        async for rows in pages(connection, await filter_of(connection, machine, status, **filters)):
             for row in rows:
                 yield RunInfo.of(row)
-            if len(rows) < _PAGE:
-                return
-            before = rows[-1].number
+
+    async def count(
+        self, machine: Machine[Any, Any] | str | None = None, status: Status | None = None, **filters: Unpack[Filters]
+    ) -> int:
+        """How many runs `runs` would give."""
+        connection = await self.connection()
+        return await connection.store.oversight().count(await filter_of(connection, machine, status, **filters))
+
+    async def stats(self) -> list[fleet.MachineStats]:
+        """For each machine that has runs, how many have each status, and its backlog."""
+        return await fleet.stats(await self.connection())
+
+    async def workers(self) -> list[fleet.WorkerInfo]:
+        """The runtimes that are open on the store, and have not let their leases run out."""
+        return await fleet.workers(await self.connection())
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        """Those with which some runtime has been opened, by name."""
+        return [ScheduleInfo.of(facts) for facts in await facts_of(await self.connection(), None)]
+
+    def schedule(self, name: str) -> ScheduleHandle:
+        """A handle by which to pause, resume or trigger the schedule of that name."""
+        return ScheduleHandle(self.connection, self.catalogue, name)

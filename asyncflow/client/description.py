@@ -6,6 +6,7 @@ from itertools import islice
 
 import attrs
 
+from asyncflow.client.labels import restored
 from asyncflow.client.successors import listed_as, shown
 from asyncflow.clock import to_datetime
 from asyncflow.core import records as r
@@ -14,7 +15,7 @@ from asyncflow.core.events import unconsumed_signals
 from asyncflow.core.names import show
 from asyncflow.core.state import BRANCH, CHILD, FAILED, JOIN, OPEN, PENDING, WAIT, Node, RunState
 from asyncflow.machine.plan import Plan
-from asyncflow.stores.protocol import FINAL, UNLISTED, Mail, Row, Status
+from asyncflow.stores.protocol import FINAL, UNLISTED, Mail, Row, Status, name_of
 from asyncflow.stores.turns import Queueing
 
 MOST_STATES = 100
@@ -32,12 +33,16 @@ class RunInfo:
     reason: str | None
     created: datetime
     updated: datetime
+    labels: dict[str, str] = attrs.field(hash=False)
+    parent: str | None
+    """The id of the run that started it."""
+    priority: int
 
     @staticmethod
     def of(row: Row) -> "RunInfo":
-        return RunInfo(
-            listed_as(row), row.machine, row.status, row.reason, to_datetime(row.created), to_datetime(row.updated)
-        )
+        times = to_datetime(row.created), to_datetime(row.updated)
+        labels, parent = restored(row.labels), row.parent and name_of(row.parent)
+        return RunInfo(listed_as(row), row.machine, row.status, row.reason, *times, labels, parent, row.priority)
 
 
 @attrs.frozen
@@ -174,15 +179,5 @@ def describe(
         reasons.append(f"nothing has consumed the signal {_listed(signals)}")
     if state.rejection and status not in FINAL:
         reasons.append(state.rejection)
-    created, updated = to_datetime(row.created), to_datetime(row.updated)
-    states = tuple(info for info, _ in unfinished)
-    return Description(
-        listed_as(row),
-        row.machine,
-        status,
-        "; ".join(filter(None, reasons)) or None,
-        created,
-        updated,
-        states,
-        tuple(signals),
-    )
+    info = attrs.evolve(RunInfo.of(row), status=status, reason="; ".join(filter(None, reasons)) or None)
+    return Description(**attrs.asdict(info), states=tuple(each for each, _ in unfinished), signals=tuple(signals))

@@ -5,6 +5,7 @@ from typing import Any
 
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.connection import Connection, fresh_id
+from asyncflow.client.labels import restored
 from asyncflow.client.successors import creation, message, next_id
 from asyncflow.client.talking import Addressee, holder_of
 from asyncflow.core import records as r
@@ -39,8 +40,15 @@ class Mailbox:
     def _started(self, last: Row | None) -> r.Started:
         if isinstance(self._input, EncodingError):
             raise EncodingError(f"no run {self._name!r} is unfinished, and starting one needs input=: {self._input}")
-        priority = 0 if last is None or last.superseded else last.priority
-        return r.Started(self._machine, self._input, self.addressee.plan is not None, fresh_id(), priority=priority)
+        priority, labels = (0, None) if last is None or last.superseded else (last.priority, restored(last.labels))
+        return r.Started(
+            self._machine,
+            self._input,
+            self.addressee.plan is not None,
+            fresh_id(),
+            priority=priority,
+            labels=labels or None,
+        )
 
     async def deliver(self, connection: Connection, record: r.Signalled) -> str:
         """Give it to the unfinished run, or to one that begins with it. Gives the store's id of that run."""

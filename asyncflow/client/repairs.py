@@ -35,12 +35,18 @@ async def seize(connection: Connection, id: str) -> Row:
 
 
 async def append_seized(
-    connection: Connection, row: Row, records: list[r.Record], status: Status, void: Sequence[int] = ()
+    connection: Connection,
+    row: Row,
+    records: list[r.Record],
+    status: Status,
+    void: Sequence[int] = (),
+    forgive: bool = False,
 ) -> bool:
     """Give a seized run back, with these records and without the `void` mail. False if it has been taken meanwhile."""
     batches = [Batch(row.seq + 1, len(records), connection.clock.time(), r.pack([*map(r.encode, records)]))]
     reason, due = row.reason if status == row.status else None, None if status in FINAL else 0.0
     append = Append(row.id, row.epoch, row.seq, batches if records else [], status, reason, True, due, void)
+    append.forgive = forgive
     if records and status in FINAL:
         append.turns = Turns(ends_all=True)
     return await connection.committer.submit(append, 0, connection.poll_soon)
@@ -55,8 +61,10 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
         raise RunFinished(f"run {name!r} cannot be {verb}: it is {row.status}")
     if row.superseded:
         raise RunFinished(f"run {name!r} cannot be {verb}: {_SUCCEEDED}")
+    # Nothing is happening to such a run, and it has no mail. Its epoch guards the append as well as seizing it would.
+    is_idle = row.status == "failed" and row.owner is None and row.due is None
     # A cancel that is read after this look is in the history by the time that the run is seized.
-    cancels = [] if isinstance(record, r.Resumed) else await _unread_cancels(connection, id)
+    cancels = [] if is_idle or isinstance(record, r.Resumed) else await _unread_cancels(connection, id)
     # One that came too late for a run that completed must not end it once it is rewound.
     void, cancels = (cancels, []) if row.status == "completed" else ([], cancels)
     state = await connection.state(row)
@@ -85,7 +93,7 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     if not why:
         await rounds.completed(record, state)  # the long read comes before the run is held up
     while True:
-        seized = await seize(connection, id)
+        seized = row if is_idle else await seize(connection, id)
         await catch_up(state, connection.reader(id), seized.seq)
         why = asked or refusal(state, record)
         if seized.status in FINAL and isinstance(record, r.Retried):
@@ -95,8 +103,9 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
         if not why:
             record = await rounds.completed(record, state)
         status = seized.status if why and (not unblock or seized.status in FINAL) else "running"
-        if await append_seized(connection, seized, [] if why else [record], status, void):
+        if await append_seized(connection, seized, [] if why else [record], status, void, is_idle):
             break
+        is_idle = False
         # The refusal may be of a second try at a commit whose first try landed.
         landed = (await connection.row(id)).seq > seized.seq and await connection.reader(id).get(seized.seq + 1, 1)
         if landed == record:

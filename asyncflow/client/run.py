@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, cast, overload
 
 from asyncflow.client.cancelling import end_by_force
 from asyncflow.client.connection import Connection
+from asyncflow.client.deleting import delete
 from asyncflow.client.description import MOST_STATES, Description, describe, status_now
 from asyncflow.client.failures import failures_of
 from asyncflow.client.repairs import repair
@@ -198,6 +199,15 @@ class Run(Generic[Out]):
     async def rewind(self, state: Need, *, from_start: bool = False) -> None:
         """Run a top-level state again, and everything downstream of it. Of a loop, only the latest round is redone."""
         await repair(await self._connect(), self._id, r.Rewound(as_event(state).name, not from_start), self._plan)
+
+    async def delete(self) -> None:
+        """Delete all that is stored of the run, of the earlier runs under its id, and of their descendants.
+
+        Raises `UsageError`, and changes nothing, if any of them has not ended, or is needed by a run that may go on.
+        """
+        [refusal] = await delete(await self._connect(), [(await self._row()).id])
+        if refusal is not None:
+            raise refusal
 
     async def _row(self) -> Row:
         connection = await self._connect()

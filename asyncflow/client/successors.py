@@ -7,8 +7,9 @@ import re
 import time
 from collections.abc import Sequence
 
+from asyncflow.client.labels import stored
 from asyncflow.core import records as r
-from asyncflow.stores.protocol import SUCCESSOR, Batch, Create, Row, Send, name_of
+from asyncflow.stores.protocol import SUCCESSOR, UNLISTED, Batch, Create, Row, Send, name_of
 
 _NUMBERED = re.compile(r"(.+)~([1-9][0-9]{0,17})", re.DOTALL)
 
@@ -46,7 +47,10 @@ def creation(id: str, records: Sequence[r.Record], now: float) -> Create:
     after = _numbered(name_of(id), _number(id) - 1) if SUCCESSOR in id else None
     # Epochs start from the time, so the owner of a purged run cannot write to a new one of the same id.
     epoch = time.time_ns() // 1000
-    return Create(id, started.machine, epoch, batch, "running", False, 0.0, started.parent, started.priority, after)
+    labels = stored(started.labels) if started.labels and UNLISTED not in started.machine else None
+    return Create(
+        id, started.machine, epoch, batch, "running", False, 0.0, started.parent, started.priority, after, (), labels
+    )
 
 
 def message(id: str, key: str, record: r.Signalled, at: float) -> Send:

@@ -1,9 +1,12 @@
 """Where tracing and metrics plug in. With none given, none of this is called."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from asyncflow.machine.context import Current
+
+if TYPE_CHECKING:
+    from asyncflow.client.fleet import MachineStats
 
 Outcome = Literal["done", "failed", "skipped", "cancelled", "suspended"]
 """How an attempt ended. A suspended one was stopped to be rerun, as by parking or a shutdown."""
@@ -19,3 +22,6 @@ class Telemetry(Protocol):
         """Called in the attempt's own task, as is what it gives. Only a top-level state has a carrier."""
 
     def run_ended(self, machine: str, status: str) -> None: ...
+
+    def store_seen(self, by: object, standing: "tuple[list[MachineStats], int] | None") -> None:
+        """An open runtime's latest look at the store's runs and its count of workers, or None when it has none."""

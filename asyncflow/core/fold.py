@@ -43,7 +43,7 @@ def apply(state: RunState, record: r.Record) -> None:
 def _started(state: RunState, record: r.Started) -> None:
     state.machine, state.nonce, state.start_at = record.machine, record.nonce, record.at
     state.parent, state.trace = record.parent, record.trace
-    state.priority, state.held = record.priority, record.held
+    state.priority, state.held, state.labels = record.priority, record.held, record.labels
     events.raise_event(state, INPUT, Occurrence(state.seq, record.input, checked=record.checked))
 
 

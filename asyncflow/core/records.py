@@ -96,6 +96,7 @@ class Started(Stored, tag="started"):
     priority: int = 0
     held: tuple[int, ...] = ()
     """The gates of limits that the callers of a child run hold, once for each."""
+    labels: dict[str, str] | None = None
 
 
 class Declared(Stored, tag="declared"):

@@ -147,6 +147,7 @@ class RunState(msgspec.Struct):
     trace: dict[str, str] | None = None
     priority: int = 0
     held: tuple[int, ...] = ()
+    labels: dict[str, str] | None = None
     origin: Origin | None = None
     exported: Growth | None = None
     """Growth that belongs to the origin."""

@@ -73,6 +73,10 @@ class Runtime(Client):
             if catalogue.hosted.get(schedule.machine.name) is not schedule.machine:
                 raise DefinitionError(f"a schedule starts {schedule.machine!r}, which this runtime does not host")
             self._tickers.append(ticker := Ticker(schedule, self, self._clock, catalogue.codec))
+            if ticker.machine.name in catalogue.hosted:
+                alike = f"of machine {schedule.machine.name!r} have the cron line {schedule.cron!r} and the same zone"
+                why = f"are named {schedule.name!r}" if schedule.name else alike
+                raise DefinitionError(f"two schedules {why}; give each a name= of its own")
             catalogue.hosted[ticker.machine.name] = ticker.machine
         catalogue.overrides = settings.check_overrides(overrides or {}, catalogue.hosted)
         for machine in machines:
@@ -155,7 +159,7 @@ class Runtime(Client):
         self._worker = worker
         try:
             for ticker in () if self._settings.leftovers else self._tickers:
-                await ticker.begin(await worker.store.scan(ticker.machine.name, None, None, 1))
+                await ticker.begin()
         except BaseException:
             await self.aclose()
             raise

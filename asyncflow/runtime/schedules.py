@@ -1,22 +1,30 @@
 """Starting runs on a cron schedule.
 
-Each tick is a small delayed run of its own, whose id is the schedule's and the tick's time. It starts
+Each tick is a small delayed run of its own, whose id is the schedule's name and the tick's time. It starts
 the scheduled run and the next tick. Any number of workers therefore make each tick once, and a
 tick that falls due while none is running waits in the store.
+
+Ticks go by the cron line in the store, which is that of the last runtime to open, and go on through a pause.
 """
 
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
 import attrs
+import msgspec
 
 from asyncflow.client.client import Client
-from asyncflow.clock import Clock
+from asyncflow.client.connection import Connection
+from asyncflow.client.schedules import Facts, facts_of, revise, ticks
+from asyncflow.clock import Clock, to_datetime
 from asyncflow.codec import Codec
+from asyncflow.core.names import check_name
+from asyncflow.core.records import Started
 from asyncflow.errors import DefinitionError, RunConflict, RunNotFound, StoreError
 from asyncflow.logs import log
 from asyncflow.machine.machine import Machine
@@ -25,6 +33,10 @@ from asyncflow.stores.protocol import ENDED, UNLISTED, Row
 
 _ON_TIME = 60.0
 """Seconds after which a tick counts as missed."""
+_LONGEST_NAME = 256
+
+_Planned = tuple[datetime, str | None]
+"""A tick's time, and the run of the tick before."""
 
 
 @attrs.frozen
@@ -33,6 +45,7 @@ class Schedule:
 
     `catch_up` says what becomes of ticks that no worker was there for: run the "latest", "all" or "none".
     `overlap` says what a tick does while the last one's run is unfinished: "skip" it, or "allow" both.
+    `name` is its identity. The default is made of its machine, cron line and zone.
     """
 
     machine: Machine[Any, Any]
@@ -41,6 +54,7 @@ class Schedule:
     tz: str | ZoneInfo = "UTC"
     catch_up: Literal["latest", "all", "none"] = "latest"
     overlap: Literal["skip", "allow"] = "skip"
+    name: str | None = None
 
     def __attrs_post_init__(self) -> None:
         from cronsim import CronSimError
@@ -48,6 +62,11 @@ class Schedule:
         if not isinstance(self.machine, Machine):
             raise DefinitionError(f"a schedule starts a Machine, not {self.machine!r}")
         where = f"the schedule of machine {self.machine.name!r}"
+        try:
+            if self.name is not None and len(check_name(self.name, "its name")) > _LONGEST_NAME:
+                raise ValueError(f"its name must have at most {_LONGEST_NAME} characters")
+        except (TypeError, ValueError) as error:
+            raise DefinitionError(f"{where}: {error}") from None
         for name, choices in ("catch_up", ("latest", "all", "none")), ("overlap", ("skip", "allow")):
             if getattr(self, name) not in choices:
                 raise DefinitionError(f"{where}: {name} must be one of {choices}, not {getattr(self, name)!r}")
@@ -61,11 +80,23 @@ class Schedule:
             raise DefinitionError(f"{where}: bad cron line {self.cron!r}: {str(error) or 'it never fires'}") from None
 
     def ticks(self, after: datetime) -> Iterator[datetime]:
-        from cronsim import CronSim
+        return ticks(str(self.cron), str(self.tz), after)
 
-        ticks = (tick.astimezone(UTC) for tick in CronSim(str(self.cron), after.astimezone(ZoneInfo(str(self.tz)))))
-        # In the hour that a clock change repeats, the first tick may be one that has passed.
-        return (tick for tick in ticks if tick > after)
+
+def _time_of(tick: datetime) -> str:
+    return f"{tick:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _due(tick: Row) -> datetime:
+    return datetime.fromisoformat(tick.id.rpartition("@")[2])
+
+
+def _latest(facts: Facts, tick: datetime, until: datetime) -> datetime:
+    return max(itertools.takewhile(lambda each: each <= until, facts.ticks(tick)), default=tick)
+
+
+def _is_tick(facts: Facts, when: datetime) -> bool:
+    return next(facts.ticks(when - timedelta(seconds=1)), None) == when
 
 
 class Ticker:
@@ -73,43 +104,100 @@ class Ticker:
 
     def __init__(self, schedule: Schedule, client: Client, clock: Clock, codec: Codec) -> None:
         self.schedule, self._client, self._clock = schedule, client, clock
-        what = codec.loose([schedule.cron.split(), str(schedule.tz), schedule.input])
-        self._name = f"{schedule.machine.name}-{hashlib.blake2b(what, digest_size=4).hexdigest()}"
+
+        def named_for(*what: object) -> str:
+            return f"{schedule.machine.name}-{hashlib.blake2b(codec.loose([*what]), digest_size=4).hexdigest()}"
+
+        self.name = schedule.name or named_for(schedule.cron.split(), str(schedule.tz))
+        self._former_name = named_for(schedule.cron.split(), str(schedule.tz), schedule.input)
+        """As it was before schedules had names."""
         self.machine: Machine[Any, Any] = Machine("schedule", task_list=schedule.machine.task_list)
-        self.machine.name = f"{self._name}{UNLISTED}"
+        self.machine.name = f"{self.name}{UNLISTED}"
         self.machine.state(self._tick, name="tick", retry=Retry(attempts=10**9, on=StoreError))
 
-    async def begin(self, newest: list[Row]) -> None:
-        """Plan the next tick, unless the newest run of this machine is one that has yet to come."""
-        if not newest or newest[0].status in ENDED:
-            await self._plan(self._clock.now(), None)
+    async def begin(self) -> None:
+        """Put the schedule in the store, and see that its next tick is planned."""
+        connection, now = await self._client.connection(), self._clock.now()
+        facts = await self._define(connection)
+        if self._former_name != self.name:
+            await self._adopt(connection, facts)
+        after = max(now, to_datetime(facts.handled))
+        newest = await connection.store.scan(self.machine.name, None, None, 1)
+        due = _due(newest[0]) if newest and newest[0].status not in ENDED else None
+        # A tick of another cron line will start nothing, or comes too late.
+        if due is None or not _is_tick(facts, due) or due > next(facts.ticks(after), due):
+            await self._plan(next(facts.ticks(after), None), None)
 
-    async def _plan(self, after: datetime, previous: str | None) -> None:
-        for tick in itertools.islice(self.schedule.ticks(after), 1):
-            try:
+    async def _define(self, connection: Connection) -> Facts:
+        schedule = self.schedule
+        machine, input, _ = self._client.catalogue.prepare(schedule.machine, schedule.input)
+        cron, tz = " ".join(schedule.cron.split()), str(schedule.tz)
+        [known] = await facts_of(connection, self.name) or [Facts()]
+        changes: dict[str, Any] = {"name": self.name, "machine": machine, "cron": cron, "tz": tz, "input": input}
+        if (known.cron, known.tz) != (cron, tz):
+            changes["handled"] = self._clock.time()
+        if (facts := msgspec.structs.replace(known, **changes)) != known:
+            await revise(connection, self.name, **changes)
+        return facts
+
+    async def _adopt(self, connection: Connection, facts: Facts) -> None:
+        """Take over from the tick that an earlier release left. It may have been in the middle of one."""
+        former = await connection.store.scan(f"{self._former_name}{UNLISTED}", None, None, 2)
+        if not (pending := [row for row in former if row.status not in ENDED]):
+            return
+        first = await connection.reader(pending[0].id).get(1, 1)
+        assert isinstance(first, Started)
+        tick: datetime | None
+        tick, previous = connection.codec.form(_Planned).decode(first.input)
+        assert tick is not None
+        for fired in dict.fromkeys([tick, _latest(facts, tick, to_datetime(pending[0].updated))]):
+            if await connection.store.get([id := f"{self._former_name}@{_time_of(fired)}"]):
+                tick, previous = next(facts.ticks(fired), None), id
+        if previous is not None and facts.last_run is None:
+            await revise(connection, self.name, last_run=previous)
+        await self._plan(tick, previous)
+        for row in pending:
+            await (await self._client.get(row.id)).cancel(force=True)
+
+    async def _plan(self, tick: datetime | None, previous: str | None) -> None:
+        if tick is not None:
+            with contextlib.suppress(RunConflict):  # another chain has come to the same tick
                 await self._client.start(self.machine, (tick, previous), f"tick:{self._id(tick)}", tick)
-            except RunConflict:
-                return  # another worker began the chain at the same tick
 
     def _id(self, tick: datetime) -> str:
-        return f"{self._name}@{tick:%Y-%m-%dT%H:%M:%SZ}"
+        return f"{self.name}@{_time_of(tick)}"
 
-    async def _tick(self, planned: tuple[datetime, str | None]) -> None:
-        schedule, now = self.schedule, self._clock.now()
-        tick, previous = planned
-        if schedule.catch_up != "all":
-            for missed in itertools.takewhile(lambda each: each <= now, schedule.ticks(tick)):
-                tick = missed
-        late = (now - tick).total_seconds() > _ON_TIME
+    async def _tick(self, planned: _Planned) -> None:
+        connection, now = await self._client.connection(), self._clock.now()
+        [facts] = await facts_of(connection, self.name) or [await self._define(connection)]
+        tick, previous = planned[0], facts.last_ticks_run or planned[1]
+        if not _is_tick(facts, tick):
+            return  # whoever changed the cron line has begun another chain
+        unwanted = now if facts.paused else None if facts.resumed is None else to_datetime(facts.resumed)
+        if self.schedule.catch_up != "all":
+            tick = _latest(facts, tick, now)
+        changes: dict[str, object] = {}
+        if facts.paused or (unwanted is not None and tick <= unwanted):
+            tick = _latest(facts, tick, unwanted or now)
+        elif await self._fires(tick, now, previous):
+            previous = self._id(tick)
+            with contextlib.suppress(RunConflict):  # a worker that gives it another input has started it
+                await self._client.start(self.schedule.machine, self.schedule.input, previous)
+            changes = {"last_run": previous, "last_ticks_run": previous}
+        await revise(connection, self.name, handled=tick.timestamp(), **changes)
+        await self._plan(next(facts.ticks(tick), None), previous)
+
+    async def _fires(self, tick: datetime, now: datetime, previous: str | None) -> bool:
+        schedule, late = self.schedule, (now - tick).total_seconds() > _ON_TIME
+        if previous == self._id(tick):
+            return False
         if late and schedule.catch_up == "none":
             log.warning("the tick %s was missed, and is skipped", self._id(tick))
-        elif (
-            schedule.overlap == "skip" and not (late and schedule.catch_up == "all") and await self._is_going(previous)
-        ):
+            return False
+        if schedule.overlap == "skip" and not (late and schedule.catch_up == "all") and await self._is_going(previous):
             log.warning("the tick %s is skipped, as run %r has not ended", self._id(tick), previous)
-        else:
-            previous = (await self._client.start(schedule.machine, schedule.input, self._id(tick))).id
-        await self._plan(tick, previous)
+            return False
+        return True
 
     async def _is_going(self, id: str | None) -> bool:
         try:

@@ -26,6 +26,8 @@ async def test_a_stored_database_opens_whole_and_resumes(url):
     ) as runtime:
         runs = {info.id: await runtime.get(info.id) async for info in runtime.runs()}
         assert sorted(runs) == ["cancelled", "child", "delayed", "done", "failed", "parent", "signal", "timer"]
+        assert [(info.id, info.parent) async for info in runtime.runs(parent="parent")] == [("child", "parent")]
+        assert (await runtime.count(), await runtime.count(status="failed")) == (8, 1)
         for run in runs.values():
             events = [event async for event in run.history()]
             assert [event.seq for event in events] == list(range(1, len(events) + 1))

@@ -5,7 +5,17 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from asyncflow import DefinitionError, EncodingError, Machine, Runtime, Schedule, wait
+from asyncflow import (
+    Client,
+    DefinitionError,
+    EncodingError,
+    Machine,
+    Runtime,
+    Schedule,
+    ScheduleInfo,
+    ScheduleNotFound,
+    wait,
+)
 from asyncflow.testing import VirtualClock
 
 NEW_YORK = ZoneInfo("America/New_York")
@@ -79,3 +89,68 @@ def test_bad_schedules_are_refused():
         Runtime(m, store="memory://", schedules=[Schedule(m, "* * * * *", 7)])
     with pytest.raises(DefinitionError, match="does not host"):
         Runtime(store="memory://", schedules=[Schedule(m, "* * * * *", "x")])
+    with pytest.raises(DefinitionError, match="give each a name="):
+        Runtime(m, store="memory://", schedules=[Schedule(m, "* * * * *", label) for label in "xy"])
+    with pytest.raises(DefinitionError, match="its name must"):
+        Schedule(m, "* * * * *", name="")
+
+
+def hours(log):
+    return [f"{label} {when:%H:%M}" for label, when in log]
+
+
+@pytest.mark.parametrize("catch_up", ["latest", "all"])
+async def test_a_pause_outlasts_workers_and_is_not_caught_up(start, store, catch_up):
+    clock, log = VirtualClock(NEW_YEAR), []
+    m = ticking(clock, log)
+    options = {"clock": clock, "schedules": [Schedule(m, "0 * * * *", "x", catch_up=catch_up, name="hourly")]}
+    async with Client(store(), clock=clock) as client:
+        with pytest.raises(ScheduleNotFound):
+            await client.schedule("hourly").pause()
+        await (await start(m, **options)).aclose()
+        await client.schedule("hourly").pause()
+        second = await start(m, **options)
+        await clock.advance(3600)
+        await second.aclose()
+        await clock.advance(2 * 3600)
+        assert await client.schedules() == [ScheduleInfo("hourly", "m", "0 * * * *", "UTC", True, None, None)]
+        await client.schedule("hourly").resume()
+        await start(m, **options)
+        triggered = await client.schedule("hourly").trigger()
+        await triggered.until_waiting()
+        [info] = await client.schedules()
+        assert (info.paused, info.next, info.last_run) == (False, NEW_YEAR.replace(hour=4, minute=0), triggered.id)
+        await clock.advance(3600)
+        assert hours(log) == ["x 03:30", "x 04:00"]
+        assert (await client.schedules())[0].last_run == "hourly@2027-01-01T04:00:00Z"
+
+
+async def test_a_named_schedule_follows_the_cron_line_of_the_last_runtime_to_open(start):
+    clock, log = VirtualClock(NEW_YEAR), []
+    m = ticking(clock, log)
+    for cron in "0 2 * * *", "10 1 * * *", "0 * * * *":
+        runtime = await start(m, clock=clock, schedules=[Schedule(m, cron, "x", name="s")])
+    await clock.advance(3 * 3600)
+    assert hours(log) == ["x 01:00", "x 02:00", "x 03:00"]
+    await runtime.schedule("s").delete()
+    assert await runtime.schedules() == []
+
+
+@pytest.mark.parametrize(("had_fired", "fired"), [(False, ["x 01:30", "x 02:00"]), (True, ["old 01:30", "x 02:00"])])
+async def test_the_tick_that_an_earlier_release_left_fires_once(start, store, had_fired, fired):
+    clock, log, tick = VirtualClock(NEW_YEAR), [], NEW_YEAR.replace(hour=1, minute=0)
+    m, former, name = ticking(clock, log), Machine("schedule"), "m-ac908163"
+
+    @former.state(name="tick")
+    async def _(planned: tuple[datetime, str | None]) -> None: ...
+
+    former.name = f"{name}\x1f"
+    async with Client(store(), clock=clock) as client:
+        pending = await client.start(former, (tick, None), f"tick:{name}@2027-01-01T01:00:00Z", tick)
+        await clock.advance(3600)
+        if had_fired:
+            await client.start(m, "old", f"{name}@2027-01-01T01:00:00Z")
+        for _ in range(2):
+            await start(m, clock=clock, schedules=[Schedule(m, "0 * * * *", "x", name="hourly")])
+        await clock.advance(3600)
+        assert (hours(log), (await pending.describe()).status) == (fired, "cancelled")

@@ -26,7 +26,9 @@ def unwanted(state: RunState) -> list[r.Rejected]:
 def successor(id: str, state: RunState, now: float) -> Create:
     """The store makes it only if there are messages for it, be they these or ones that this worker has yet to see."""
     input = state.first[INPUT]
-    started = r.Started(state.machine, input.value or b"", input.checked, fresh_id(), priority=state.priority)
+    started = r.Started(
+        state.machine, input.value or b"", input.checked, fresh_id(), priority=state.priority, labels=state.labels
+    )
     create = creation(next_id(id), [started], now)
     create.messages = [
         message(

@@ -336,6 +336,7 @@ class OwnedRun(abc.ABC):
             parent=self.id,
             priority=state.priority,
             held=(*state.held, *held),
+            labels=state.labels,
         )
 
     def watch_child(self, id: str, callback: Callable[[r.Closed | None], None]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from asyncflow.client import fleet
 from asyncflow.client.catalogue import Catalogue
 from asyncflow.client.committer import until_answered
 from asyncflow.client.connection import Claim, Connection
@@ -55,7 +56,8 @@ class Worker(Connection):
     async def open(self, lease: float | None = None) -> None:
         await super().open(self._settings.lease)
         try:
-            await self.store.enrol(list(self._queues), self._settings.leftovers)
+            about = fleet.introduction(self._queues, self._settings.task_lists.values())
+            await self.store.enrol(list(self._queues), self._settings.leftovers, about)
             if bounds := shared_bounds(limits_of(self.services.catalogue.hosted.values())):
                 await self.store.define(bounds)
         except BaseException:
@@ -84,6 +86,8 @@ class Worker(Connection):
                     group.start_soon(self._tick, lease)
                     if self._settings.retention is not None:
                         group.start_soon(self._purge, self._settings.retention)
+                    if self.telemetry is not None:
+                        group.start_soon(fleet.report, self, self.telemetry)
                     await self._stop
                     await self._give_grace()
                     self.table.hand_back()

@@ -1,0 +1,132 @@
+"""Retrying, cancelling or deleting all the runs that match, for the command line and the dashboard."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Literal, Unpack, get_args
+
+import attrs
+import msgspec
+
+from asyncflow.client.client import Client
+from asyncflow.client.connection import Connection
+from asyncflow.client.deleting import delete
+from asyncflow.client.run import Run
+from asyncflow.client.search import Filters, filter_of, pages
+from asyncflow.client.successors import listed_as
+from asyncflow.errors import AsyncflowError, RunFinished
+from asyncflow.machine.machine import Machine
+from asyncflow.stores.oversight import Filter
+from asyncflow.stores.protocol import Row, Status
+
+Action = Literal["retry", "cancel", "delete"]
+
+_DELETED_AT_ONCE = 50
+"""Workers may have to wait while these are deleted."""
+
+
+@attrs.frozen
+class Selection:
+    """The runs that match. One that is started afterwards is never among them."""
+
+    filter: Filter
+    count: int
+
+
+@attrs.frozen
+class Refusal:
+    id: str
+    reason: str
+
+
+@attrs.frozen
+class Progress:
+    done: int
+    refused: int
+    """Both count from the beginning."""
+    total: int
+    refusals: list[Refusal]
+    """Those since the last progress."""
+
+
+async def select(
+    client: Client,
+    machine: Machine[Any, Any] | str | None = None,
+    status: Status | None = None,
+    **filters: Unpack[Filters],
+) -> Selection:
+    """Count the runs, so that someone can agree to the action. It raises `ValueError` if there is no filter."""
+    connection = await client.connection()
+    filter, oversight = await filter_of(connection, machine, status, **filters), connection.store.oversight()
+    if filter == Filter():
+        raise ValueError("an action on many runs needs a filter: a machine, status, label, time, parent or error")
+    newest = await oversight.find(filter, 1)
+    filter = msgspec.structs.replace(filter, before=newest[0].number + 1 if newest else 0)
+    return Selection(filter, await oversight.count(filter))
+
+
+async def act(
+    client: Client, action: Action, selection: Selection, *, force: bool = False, rematch: bool = False
+) -> AsyncIterator[Progress]:
+    """Act on each run that still matches, some hundreds at a time. The last progress has the final counts.
+
+    A run that refuses is reported and left as it is. Nothing is done between two progresses unless the caller asks for
+    the next, and it may stop at any. Doing it again does nothing twice to a run that has not changed meanwhile.
+    """
+    if action not in get_args(Action):
+        raise ValueError(f"the action must be one of {', '.join(get_args(Action))}, not {action!r}")
+    connection = await client.connection()
+
+    async def steer(row: Row) -> None:
+        run: Run[Any] = Run(client.connection, row.id, client.catalogue.by_name.get(row.machine), connection.codec)
+        if action == "retry":
+            await run.retry(force=force, rematch=rematch)
+        elif row.status == "completed":
+            raise RunFinished(f"run {listed_as(row)!r} cannot be cancelled: it is completed")
+        else:
+            await run.cancel(force=force)
+
+    steps = _delete_all(connection, selection) if action == "delete" else _steer_all(connection, selection, steer)
+    done = refused = 0
+    async for succeeded, refusals in steps:
+        done, refused = done + succeeded, refused + len(refusals)
+        yield Progress(done, refused, max(selection.count, done + refused), refusals)
+    yield Progress(done, refused, done + refused, [])
+
+
+async def _steer_all(
+    connection: Connection, selection: Selection, steer: Callable[[Row], Awaitable[None]]
+) -> AsyncIterator[tuple[int, list[Refusal]]]:
+    async def attempt(row: Row) -> Refusal | None:
+        try:
+            await steer(row)
+        except AsyncflowError as error:
+            return Refusal(listed_as(row), str(error))
+        return None
+
+    async for rows in pages(connection, selection.filter):
+        async with asyncio.TaskGroup() as group:
+            attempts = [group.create_task(attempt(row)) for row in rows]
+        refusals = [refusal for each in attempts if (refusal := each.result())]
+        yield len(rows) - len(refusals), refusals
+
+
+async def _delete_all(connection: Connection, selection: Selection) -> AsyncIterator[tuple[int, list[Refusal]]]:
+    """What keeps a run may be deleted later, as its parent is. So a refusal stands only once nothing more goes."""
+
+    async def refusals_of(rows: list[tuple[str, str]]) -> list[tuple[str, Refusal]]:
+        errors = []
+        for start in range(0, len(rows), _DELETED_AT_ONCE):
+            errors += await delete(connection, [id for id, _ in rows[start : start + _DELETED_AT_ONCE]])
+        return [(id, Refusal(listed, str(error))) for (id, listed), error in zip(rows, errors, strict=True) if error]
+
+    kept: list[tuple[str, Refusal]] = []
+    gone = 0
+    async for rows in pages(connection, selection.filter):
+        refused = await refusals_of([(row.id, listed_as(row)) for row in rows])
+        kept, gone = kept + refused, gone + len(rows) - len(refused)
+        yield len(rows) - len(refused), []
+    while kept and gone:
+        refused = await refusals_of([(id, refusal.id) for id, refusal in kept])
+        kept, gone = refused, len(kept) - len(refused)
+        yield gone, []
+    yield 0, [refusal for _, refusal in kept]

@@ -1,0 +1,41 @@
+"""Checking a run's labels, and their form in the store."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from asyncflow.core.names import check_name
+
+MOST_LABELS = 32
+LONGEST_NAME = 128
+LONGEST_VALUE = 512
+
+
+def check_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping):
+        raise TypeError(f"labels must be a mapping of strings to strings, not {type(labels).__name__}")
+    if len(labels) > MOST_LABELS:
+        raise ValueError(f"a run may have at most {MOST_LABELS} labels, not {len(labels)}")
+    checked = {}
+    for name, value in labels.items():
+        name = _text(name, "a label's name", LONGEST_NAME)
+        if "=" in name:
+            raise ValueError(f"a label's name must not contain '=', which ends it on the command line, but is {name!r}")
+        checked[name] = "" if value == "" else _text(value, f"the value of the label {name!r}", LONGEST_VALUE)
+    return checked
+
+
+def _text(text: str, what: str, longest: int) -> str:
+    if isinstance(text, str) and len(text) > longest:
+        raise ValueError(f"{what} must have at most {longest} characters, but has {len(text)}")
+    return str.__str__(check_name(text, what))  # the text of a subclass, such as an enum's member
+
+
+def stored(labels: dict[str, str] | None) -> str | None:
+    return msgspec.json.encode(labels).decode() if labels else None
+
+
+def restored(labels: str | None) -> dict[str, str]:
+    return msgspec.json.decode(labels, type=dict[str, str]) if labels else {}
