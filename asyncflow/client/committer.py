@@ -5,6 +5,7 @@
   If the first try did land, the second is refused by the store's fences, and `after_error` says so.
 - If the writer is cancelled, the commit's fate is unknown: its callers get an error, and its runs are let go.
 - A commit and the queue behind it are bounded in bytes. Producers wait in `room`.
+- A worker's polls are made here too, with a commit if there is one. So the store and the worker agree on what is owned.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple
 from asyncflow.clock import Clock
 from asyncflow.errors import StoreError
 from asyncflow.logs import log
-from asyncflow.stores.protocol import Append, Operation, Store
+from asyncflow.stores.protocol import Append, Operation, Poll, Store, Work
 from asyncflow.tuning import Tuning
 from asyncflow.waiting import Slots, lazy_task
 
@@ -26,6 +27,7 @@ Ts = TypeVarTuple("Ts")
 
 COMMIT_OPERATIONS = 2048
 _STAGGER = 32
+_FEW = 8
 
 
 class Journal(Protocol):
@@ -35,6 +37,19 @@ class Journal(Protocol):
         """An append of about `budget` bytes at most, and its size."""
 
     def committed(self, append: Append, accepted: bool) -> None: ...
+
+
+class Poller(Protocol):
+    is_wanted: bool
+
+    def request(self, operations: list[Operation], now: float) -> Poll | None:
+        """The poll to follow these operations, if one is wanted or they call for one."""
+
+    def take(self, work: Work, was_wanted: bool) -> None:
+        """The commit has been acknowledged. `was_wanted` is `is_wanted` as it was just before."""
+
+    def failed(self, error: Exception | None) -> None:
+        """The poll's fate is unknown. It was cancelled if there is no error."""
 
 
 async def back_off(error: Exception, tries: int) -> None:
@@ -75,7 +90,9 @@ class Committer:
         self._sent: list[_Request] = []
         self._task: asyncio.Task[None] | None = None
         self._rest: asyncio.Future[None] | None = None
-        self.busy = False
+        self._poller: Poller | None = None
+        self._is_awake = self.busy = False
+        """Something is pending or being committed. The writer is also awake to poll."""
         self._has_room = asyncio.Event()
         self._closed = False
         self.queued = 0
@@ -87,6 +104,10 @@ class Committer:
     @property
     def requests(self) -> int:
         return len(self._requests) + len(self._sent)
+
+    def poll_for(self, poller: Poller | None) -> None:
+        self._poller = poller
+        self.wake()
 
     async def room(self) -> None:
         while self.queued > self.tuning.queue_bytes and not self._closed:
@@ -143,9 +164,13 @@ class Committer:
         return future
 
     def _begin(self) -> None:
-        if self._closed:
+        self.busy = not self._closed
+        self.wake()
+
+    def wake(self) -> None:
+        if self._closed or (self._is_awake and self._task is not None and not self._task.done()):
             return
-        self.busy = True
+        self._is_awake = True
         if self._rest is None or self._rest.done():
             self._task = lazy_task(self._loop, self._work(), contextvars.Context(), "asyncflow-commit")
         else:
@@ -163,23 +188,26 @@ class Committer:
                 if not lock.take():
                     await lock.acquire()
                 try:
-                    await self._commit(most)
+                    told = await self._commit(most)
                 finally:
                     lock.release()
-                if journals or requests:
-                    if not (staggered := overlaps):
+                self.busy = bool(journals or requests)
+                if self.busy or (self._poller is not None and self._poller.is_wanted):
+                    staggered = overlaps and told >= _FEW
+                    if not staggered:
                         await asyncio.sleep(0)  # those just told may have more within a turn, and it can ride together
                 elif self._stays:
-                    self.busy = staggered = False
+                    self._is_awake = staggered = False
                     self._rest = self._loop.create_future()
                     await self._rest
                 else:
                     return
         finally:
             if self._task is asyncio.current_task(self._loop):  # if it was cancelled at rest, it may have a successor
-                self.busy = False
+                self._is_awake = self.busy = False
 
-    async def _commit(self, most: int) -> None:
+    async def _commit(self, most: int) -> int:
+        """Gives how many have been told of something."""
         now, size, budget = self._clock.time(), 0, self.tuning.commit_bytes
         operations: list[Any] = []
         sent = self._sent = []
@@ -199,10 +227,20 @@ class Committer:
             journals.append(journal)
             operations.append(append)
             size += taken
+        poller, work = self._poller, None
+        poll = None if poller is None else poller.request(operations, now)
         try:
             try:
-                accepted = await self._store.commit(operations, now) if operations else []
+                if poll is None:
+                    accepted = await self._store.commit(operations, now) if operations else []
+                else:
+                    accepted, work = await self._store.exchange(operations, poll)
             except Exception as error:
+                if poller is not None and poll is not None:
+                    poller.failed(error)
+                if not operations:
+                    self._free(size)
+                    return 0
                 await back_off(error, 0)
                 accepted = await until_answered(self._store.commit, operations, now)
                 self._after_error()
@@ -212,10 +250,13 @@ class Committer:
             for journal, append in zip(journals, operations[len(sent) :], strict=True):
                 journal.committed(append, False)
             sent.clear()
+            if poller is not None and poll is not None:
+                poller.failed(None)
             self._after_error()
             raise
-        self.commits += 1
+        self.commits += bool(operations)
         self._free(size)
+        was_wanted = poller is not None and poller.is_wanted
         place = 0
         for _, _, future, then in sent:
             if accepted[place] and then is not None:
@@ -227,6 +268,10 @@ class Committer:
             journal.committed(operations[place], accepted[place])
             place += 1
         sent.clear()
+        if work is None or poller is None or poller is not self._poller:
+            return place
+        poller.take(work, was_wanted)
+        return place + len(work.claimed)
 
     async def close(self, patience: float) -> None:
         """Commit what is pending, giving up after `patience` seconds."""

@@ -16,6 +16,8 @@ Ending = asyncio.Future[Closed | None]
 """The run's last record, or None for "look in the store"."""
 
 _INTERVAL = 0.025
+_REST_SECONDS = 0.002, 0.0001
+"""The longest rest after a look, and how much more for each run. A look that took longer only had far to go."""
 
 
 class Watch:
@@ -78,7 +80,8 @@ class Watch:
                 for id in ids:
                     if id not in going:
                         self.tell(id, None)
-                pause, rest = _INTERVAL, 4 * (time.monotonic() - began)
+                pause = _INTERVAL
+                rest = min(4 * (time.monotonic() - began), _REST_SECONDS[0] + _REST_SECONDS[1] * len(ids))
         finally:
             self._task = None
 

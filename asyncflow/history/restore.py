@@ -12,7 +12,7 @@ from asyncflow.core.state import RunState
 from asyncflow.history.events import HistoryEvent
 from asyncflow.history.pages import HistoryPage, StoredSource
 from asyncflow.history.reader import Reader
-from asyncflow.history.strategies import ReadStrategy, checked_pages
+from asyncflow.history.strategies import OURS, ReadStrategy, checked_pages
 from asyncflow.stores.protocol import Checkpoint
 
 _HELD_BYTES = 16 << 20
@@ -46,17 +46,24 @@ async def catch_up(state: RunState, reader: Reader, last: int) -> RunState:
     return state
 
 
-async def restore(checkpoint: Checkpoint | None, strategy: ReadStrategy, source: StoredSource) -> RunState:
-    """Pull pages back to the checkpoint. Whatever the strategy leaves out is read here, so it cannot mislead."""
-    state = await from_checkpoint(checkpoint)
+async def _newest(strategy: ReadStrategy, source: StoredSource, after: int) -> list[Record]:
     newest: list[Record] = []
     held = 0
     async with contextlib.aclosing(stored_pages(strategy, source)) as pages:
         async for page in pages:
-            newest += [event.record for event in page.events if event.seq > state.seq]
+            newest += [event.record for event in page.events if event.seq > after]
             held += sum([event.batch.size_each for event in page.events])
-            if page.events[-1].seq <= state.seq + 1 or held > _HELD_BYTES:
+            if page.events[-1].seq <= after + 1 or held > _HELD_BYTES:
                 break
+    return newest
+
+
+async def restore(checkpoint: Checkpoint | None, strategy: ReadStrategy, source: StoredSource) -> RunState:
+    """Pull pages back to the checkpoint. Whatever the strategy leaves out is read here, so it cannot mislead."""
+    state = await from_checkpoint(checkpoint)
+    # What a claim has brought needs no reading.
+    is_at_hand = type(strategy) in OURS and source.reader.peek(source.head) is not None
+    newest = [] if is_at_hand else await _newest(strategy, source, state.seq)
     await catch_up(state, source.reader, source.head - len(newest))
     while newest:
         apply(state, newest.pop())

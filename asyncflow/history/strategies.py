@@ -40,6 +40,10 @@ class ReadFirstPage:
         yield await source.page(size=self.page_size)
 
 
+OURS = ReadAllEvents, ReadFirstPage
+"""Nobody can tell whether one of these was asked for events that were at hand."""
+
+
 def _identity(given: str | None) -> str:
     return f"{platform.node()}:{os.getpid()}" if given is None else check_name(given, "an identity")
 

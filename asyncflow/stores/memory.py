@@ -37,6 +37,8 @@ from asyncflow.stores.protocol import (
     Transaction,
     Value,
     Work,
+    as_far_as_fit,
+    commit_then_poll,
     keys_of,
     name_of,
 )
@@ -105,8 +107,7 @@ def _earlier(due: float | None, other: float) -> float:
 
 
 def _if_short(run: _Run) -> list[Batch]:
-    short = run.row.seq <= SHORT_HISTORY and all([len(batch.body) < SHORT_BATCH for batch in run.history])
-    return list(run.history) if short else []
+    return run.history if run.row.seq <= SHORT_HISTORY else []
 
 
 def _as_much_as_fits(mail: list[Mail], most: int) -> list[Mail]:
@@ -432,6 +433,8 @@ class MemoryStore:
             del leases[worker]
             self._strike_off(worker)
 
+    exchange = commit_then_poll
+
     async def poll(self, poll: Poll) -> Work:
         self._stay_known()
         if self._machines and self._worker not in self._memory.offers:
@@ -450,7 +453,7 @@ class MemoryStore:
             while run := self._take_due(_REFUSED, machine, poll.now):
                 self._offer(run)
         taken = self._claim(poll)
-        claimed = [(copy(run.row), _if_short(run)) for run in taken]
+        claimed = list(zip([copy(run.row) for run in taken], as_far_as_fit(map(_if_short, taken)), strict=True))
         mine |= {run.row.id: run for run in taken}
         tickets += queues.of_claimed([row for row, _ in claimed], poll.ordered)
         mail: list[Mail] = []
@@ -514,6 +517,13 @@ class MemoryStore:
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return [copy(self._runs[id].row) for id in ids if id in self._runs]
+
+    async def endings(self, ids: Collection[str]) -> list[tuple[Row, list[Batch]]]:
+        found = []
+        for row in await self.get(ids):
+            history = self._runs[row.id].history if row.status in ENDED and row.id in self._runs else []
+            found.append((row, [batch for batch in history[-1:] if len(batch.body) < SHORT_BATCH]))
+        return found
 
     async def newest(self, name: str) -> Row | None:
         return copy(self._newest(name))

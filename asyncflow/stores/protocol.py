@@ -16,7 +16,7 @@
 - Once a later release has migrated the database, every operation is refused and reads raise `Outdated`.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
@@ -37,9 +37,11 @@ READ_BYTES = 1 << 20
 MAIL_LIMIT = 2000
 MAIL_BYTES = 8 * READ_BYTES
 SHORT_HISTORY = 32
-"""A claim brings a history of at most this many records with it."""
+"""A claim brings a history of at most this many records with it..."""
+CLAIM_BYTES = 4 * READ_BYTES
+"""...batch by batch, until it has brought this many bytes."""
 SHORT_BATCH = 4096
-"""...and only if each of its batches has fewer bytes than this."""
+"""An ending brings a batch that has fewer bytes than this."""
 UNLISTED = "\x1f"
 """A run whose machine's name holds this is the runtime's own, and is listed only by that name."""
 SUCCESSOR = "\x1e"
@@ -162,6 +164,8 @@ class Append(Value):
 
     Without one, a run that has unread messages is released as "running" instead of completing.
     """
+    restates: bool = False
+    """The store may have another status or `due` than these, even if they are the usual ones."""
 
     def is_step(self, completes: bool = False) -> bool:
         """Whether it only adds batches to a run that goes on, or that `completes`. Stores have short cuts for these.
@@ -229,7 +233,7 @@ class Poll(Value):
 
 class Work(Value):
     claimed: list[tuple[Row, list[Batch]]]
-    """Each with its whole history where that is short, to spare a read."""
+    """Each with its history where that is short, or as much of that as there was room for, to spare a read."""
     mail: list[Mail]
     """What is due for this worker's runs, in order for each."""
     more_mail: bool
@@ -285,6 +289,9 @@ class Store(Protocol):
     async def poll(self, poll: Poll) -> Work:
         """Free the runs of dead workers, grant tickets whose time has come, claim what is due, and fetch the mail."""
 
+    async def exchange(self, operations: Sequence[Operation], poll: Poll) -> tuple[list[bool], Work]:
+        """Commit at the poll's time, if there is anything to, and then poll. A server does both in one round trip."""
+
     async def seize(self, id: str, until: float) -> Row | None:
         """Take a run from its owner, if any, forget its refusals, and let nobody claim it before `until`."""
 
@@ -292,6 +299,9 @@ class Store(Protocol):
         """Whether another worker is enrolled for the run's machine, and has not refused the run."""
 
     async def get(self, ids: Collection[str]) -> list[Row]: ...
+
+    async def endings(self, ids: Collection[str]) -> list[tuple[Row, list[Batch]]]:
+        """As `get`. A run that has ended comes with its last batch, to spare a read, unless that is large."""
 
     async def newest(self, name: str) -> Row | None:
         """The last to be made of those runs of the name that are kept."""
@@ -328,3 +338,20 @@ class Store(Protocol):
 
     async def version(self) -> int:
         """A hint: it changes when another connection commits."""
+
+
+async def commit_then_poll(store: Store, operations: Sequence[Operation], poll: Poll) -> tuple[list[bool], Work]:
+    """`Store.exchange`, where there is no round trip to be saved."""
+    return await store.commit(operations, poll.now) if operations else [], await store.poll(poll)
+
+
+def as_far_as_fit(histories: Iterable[Iterable[Batch]]) -> Iterator[list[Batch]]:
+    """What a claim brings of each of its short histories."""
+    room = CLAIM_BYTES
+    for history in histories:
+        fitting = []
+        for batch in history if room >= 0 else ():
+            if (room := room - len(batch.body)) < 0:
+                break
+            fitting.append(batch)
+        yield fitting

@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from asyncflow.stores.protocol import Poll
+from tests.postgres.meters import hold_commits_back
 from tests.stores.operations import NOW, append, bodies, claim, commit, create, land, own, poll, release, row, send
 from tests.support import eventually
 
@@ -81,6 +83,40 @@ async def test_a_poll_comes_after_a_commit_that_was_given_up_on(join, db, schema
     assert await polling == ["stray"]
 
 
+@pytest.mark.parametrize("is_contended", [False, True])
+async def test_a_commit_and_its_poll_are_one_transaction_unless_the_poll_must_wait(join, db, schema, is_contended):
+    store = await join()
+    a = await own(store, "a")
+    await land(store, create("b", due=0.0))
+    async with db.transaction():
+        if is_contended:
+            await db.execute(f"select from {schema}.turns for update")
+        both = asyncio.create_task(store.exchange([append(a, b"x")], Poll({"m": 1}, NOW, 1, ordered=["m"])))
+        if is_contended:
+            await blocked_by(db)
+            await db.execute(f"select from {schema}.runs where id = 'a' for update nowait")
+    accepted, work = await both
+    assert (accepted, [each.id for each, _ in work.claimed]) == ([True], ["b"])
+    assert await db.fetchval(f"select count(distinct xmin::text) from {schema}.runs") == 1 + is_contended
+
+
+async def test_a_worker_that_freezes_before_reading_a_large_reply_holds_no_lock(join, db, schema):
+    store = await join()
+    a = await own(store, "a")
+    await land(store, create("b", body=bytes(3 << 20), due=0.0), *[send("b", bytes(4 << 20)) for _ in range(3)])
+    await poll(store, room=0)
+    async with store._writer.borrow() as session:
+        socket, pid = session.connection._transport, session.connection.get_server_pid()
+    socket.pause_reading()
+    both = asyncio.create_task(store.exchange([append(a, b"x")], Poll({"m": 1}, NOW, 1)))
+    await eventually(lambda: db.fetchval("select wait_event = 'ClientWrite' from pg_stat_activity where pid = $1", pid))
+    rows = await db.fetch(f"select id, seq, owner is not null from {schema}.runs order by id for update nowait")
+    assert list(map(tuple, rows)) == [("a", 2, True), ("b", 1, True)]
+    assert not await db.fetch("select from pg_locks where pid = $1 and locktype in ('advisory', 'object')", pid)
+    socket.resume_reading()
+    await both
+
+
 async def test_a_statement_is_parsed_once_on_a_connection(join):
     store = await join()
     await own(store, "a")
@@ -100,7 +136,7 @@ async def test_only_the_end_of_a_run_that_others_may_await_is_hinted(join, db, s
     assert (heard == ["last"]) is local
 
 
-async def test_an_idle_poll_is_one_call_and_writes_nothing(join, db, monkeypatch):
+async def test_an_idle_poll_is_one_call_and_writes_nothing(join, db, schema, monkeypatch):
     from asyncflow.stores.postgres.pool import Session
 
     store, calls, call = await join(), [], Session.call
@@ -113,9 +149,10 @@ async def test_an_idle_poll_is_one_call_and_writes_nothing(join, db, monkeypatch
             calls.append((function, await session.connection.fetchval("select pg_current_xact_id_if_assigned()")))
         return rows
 
+    await hold_commits_back(db, schema)
     monkeypatch.setattr(Session, "call", counted)
     await poll(store)
-    assert calls == [("poll", None)]
+    assert calls == [("exchange", None)]
 
 
 async def test_plans_made_for_empty_tables_do_not_read_large_ones(join, db, schema, monkeypatch):
@@ -142,11 +179,13 @@ async def test_plans_made_for_empty_tables_do_not_read_large_ones(join, db, sche
         work = await poll(store, holding=set())
         await land(store, append(await row(store, p), b"x", read=[m.id for m in work.mail if m.run == p], freed=["k"]))
         await store.watched_by(p), await store.inbox(p, 9), await store.checkpoint(p), await store.seize(p, NOW)
+        await store.endings([p, c])
         await store.read(p, 1, 9, False), await store.read(p, 1, 9, True), await store.scan(None, None, None, 2)
         for id in c, p, refused:
             await release(store, id, "completed")
         assert await store.purge(NOW, 100)
 
+    await hold_commits_back(db, schema)
     await db.execute(f"vacuum analyze {tables}")
     await live_and_die("p1", "c1")
     await db.execute(
@@ -160,5 +199,5 @@ async def test_plans_made_for_empty_tables_do_not_read_large_ones(join, db, sche
     )
     monkeypatch.setattr(Session, "call", counted)
     await live_and_die("p2", "c2")
-    assert most_read["poll"] > 0
+    assert most_read["exchange"] > 0
     assert {function: count for function, count in most_read.items() if count > 200} == {}

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.stores.operations import EPOCH, NOW, append, claim, commit, create, land, own, poll, row
+from asyncflow.stores.protocol import CLAIM_BYTES, Poll
+from tests.stores.operations import EPOCH, NOW, append, claim, commit, create, land, own, poll, row, send
 from tests.support import eventually
 
 pytestmark = pytest.mark.asyncio(loop_factories=["asyncio"])
@@ -44,7 +45,35 @@ async def test_a_claim_brings_a_whole_history_if_it_is_short(store):
     claimed = (await poll(store)).claimed
     assert len(claimed) == 3
     for each, batches in claimed:
-        assert batches == (await store.read(each.id, 1, 1000, False) if each.id == "short" else [])
+        assert batches == (await store.read(each.id, 1, 1000, False) if each.id != "long" else [])
+
+
+async def test_a_claim_brings_batches_only_until_it_has_brought_enough(store):
+    large = bytes(CLAIM_BYTES * 2 // 5)
+    for n, (id, more) in enumerate({"a": [large], "b": [large, large, b"x"], "c": []}.items()):
+        await land(store, append(await own(store, id), *more, release=True, due=n + 1.0))
+    brought = {each.id: [batch.seq for batch in batches] for each, batches in (await poll(store)).claimed}
+    assert brought == {"a": [1, 2], "b": [1, 2], "c": []}
+
+
+async def test_an_exchange_polls_after_its_commit(store):
+    a, b = await own(store, "a"), await own(store, "b")
+    await land(store, append(b, b"x"))
+    operations = [append(a, b"x", release=True, due=0.0), append(b, b"stale"), send("b", b"hello")]
+    accepted, work = await store.exchange(operations, Poll({"m": 9}, NOW, 9))
+    [(claimed, batches)] = work.claimed
+    assert (accepted, claimed.id, claimed.epoch) == ([True, False, True], "a", a.epoch + 2)
+    assert [each.body for each in [*batches, *work.mail]] == [b"first", b"x", b"hello"]
+
+
+async def test_an_ending_comes_with_its_last_batch_unless_that_is_large(store):
+    ends = {"going": "running", "done": "completed", "failed": "failed", "large": "completed"}
+    for id, status in ends.items():
+        last = bytes(100_000) if id == "large" else id.encode()
+        await land(store, append(await own(store, id), b"x", last, status=status, release=True))
+    found = await store.endings([*ends, "unknown"])
+    assert [each for each, _ in found] == await store.get(list(ends))
+    assert [[(each.seq, each.body) for each in last] for _, last in found] == [[], [(3, b"done")], [(3, b"failed")], []]
 
 
 async def test_workers_never_claim_the_same_run(join):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.postgres.meters import hold_commits_back
 from tests.stores.operations import NOW, append, claim, create, ids, land, own, poll, release, row, send
 from tests.support import eventually
 
@@ -187,12 +188,14 @@ async def cost_of_a_poll(store, backend, monkeypatch):
     else:
         from asyncflow.stores.postgres.pool import Session
 
+        async with store._writer.borrow() as session:
+            await hold_commits_back(session.connection, store._address.schema)
         call = Session.call
         read = f"""select sum(pg_stat_get_xact_tuples_returned(oid))::integer from pg_class
             where relnamespace = '{store._address.schema}'::regnamespace"""
 
         async def counted(session, function, *args):
-            if function != "poll":
+            if function != "exchange":
                 return await call(session, function, *args)
             async with session.connection.transaction():
                 before = await session.connection.fetchval(read)

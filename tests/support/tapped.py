@@ -3,6 +3,7 @@
 import functools
 
 from asyncflow.stores import from_url
+from asyncflow.stores.protocol import commit_then_poll
 
 
 class Tapped:
@@ -12,6 +13,8 @@ class Tapped:
         self._store, self._hooks = from_url(store) if isinstance(store, str) else store, hooks
 
     def __getattr__(self, name):
+        if name == "exchange" and {"commit", "poll"} & set(self._hooks):
+            return functools.partial(commit_then_poll, self)
         real = getattr(self._store, name)
         if name not in self._hooks:
             return real

@@ -2,13 +2,15 @@
 
 Anything that may have made work due asks for a poll, and the worker's tick does so regardless. A deadline
 is acted on only after a poll, so that a signal stored before it is seen first.
+
+The committer makes the polls. One that a commit would call for goes with that commit, to spare a round trip.
 """
 
 import asyncio
 import functools
 import itertools
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
 
 from asyncflow.client.committer import back_off
@@ -18,7 +20,7 @@ from asyncflow.runtime.shared.services import Services
 from asyncflow.runtime.worker.quarantine import Claim
 from asyncflow.runtime.worker.queues import Queue
 from asyncflow.runtime.worker.table import RunTable
-from asyncflow.stores.protocol import Poll, Work
+from asyncflow.stores.protocol import CLAIM_BYTES, Append, Create, Operation, Poll, Work
 from asyncflow.stores.turns import Ticket
 
 _CLAIM = 250
@@ -33,13 +35,17 @@ class Poller:
     """There may be more to claim than there was room for."""
     _is_behind = False
     """Runs wait in the store for want of room, and no poll has found their end since."""
-    _polling = _squeeze = False
+    is_wanted = True
+    _polling = _squeeze = _is_serving = _is_backing_off = False
+    _failures = 0
+    _most = _CLAIM
+    """About as many runs as a claim can bring the histories of."""
     _seen_commits = -1
 
     def __init__(self, services: Services, queues: Mapping[str, Queue], table: RunTable) -> None:
         self._services, self._table = services, table
-        self._wanted = asyncio.Event()
-        self._wanted.set()
+        self._errors: asyncio.Queue[Exception] = asyncio.Queue()
+        self._context = services.context.copy()
         self._queues = deque(queues)
         self._shares = {name: _FIRST_SHARE for name, queue in queues.items() if queue.is_task}
         self._ordered = [name for name, queue in queues.items() if queue.plan.first_with_places and not queue.is_task]
@@ -48,7 +54,9 @@ class Poller:
         self._timers_due: dict[OwnedRun, None] = {}
 
     def poll_soon(self) -> None:
-        self._wanted.set()
+        self.is_wanted = not self._is_backing_off
+        if self.is_wanted and self._is_serving:
+            self._services.committer.wake()
 
     def poll_at(self, due: float) -> None:
         if self._alarm.at is None or due < self._alarm.at:
@@ -85,11 +93,11 @@ class Poller:
             self._shares[queue] = max(_FIRST_SHARE, 2 * held) + self._finished.pop(queue, 0)
         self.poll_soon()
 
-    def _held(self) -> dict[str, int]:
+    def _held(self, leaving: Collection[str] = ()) -> dict[str, int]:
         held = dict.fromkeys(self._shares, 0)
         if held:
             for run in self._table.runs.values():
-                if run.queue.name in held and run.phase is not WAITING:
+                if run.queue.name in held and run.phase is not WAITING and run.id not in leaving:
                     held[run.queue.name] += 1
         return held
 
@@ -100,44 +108,84 @@ class Poller:
 
     @property
     def is_busy(self) -> bool:
-        return self._polling or self._wanted.is_set()
+        return self._polling or self.is_wanted or self._is_backing_off
 
     def stop(self) -> None:
         self._alarm.move(None)
 
     async def serve(self) -> None:
-        failures = 0
-        while True:
-            await self._wanted.wait()
-            self._polling = True
-            try:
-                # No commit is in flight meanwhile, so the store and the worker agree on what is owned.
-                async with self._services.committer.lock:
-                    self._wanted.clear()
-                    await self._poll()
-                failures = 0
-            except Exception as error:
+        """Have polls made until this is cancelled."""
+        self._is_serving = True
+        self._services.committer.poll_for(self)
+        try:
+            while True:
+                await back_off(await self._errors.get(), self._failures)
+                self._is_backing_off = False
                 self.resync()
-                await back_off(error, failures := failures + 1)
-            self._polling = False
-            await asyncio.sleep(0)
+        finally:
+            self._is_serving = False
+            self._services.committer.poll_for(None)
 
-    async def _poll(self) -> None:
+    def failed(self, error: Exception | None) -> None:
+        self._polling, self._resync = False, True
+        if error is not None:
+            self._is_backing_off, self.is_wanted = True, False
+            self._failures += 1
+            self._errors.put_nowait(error)
+
+    def _is_called_for(self, op: Operation) -> bool:
+        if type(op) is Append:
+            if op.turns is not None:
+                return True
+            run = self._table.runs.get(op.id) if op.release else None
+            return run is not None and (self._backlog or run.missed_mail or run.state.parent is not None)
+        return not op.owned and op.machine in self._queues if type(op) is Create else True
+
+    def request(self, operations: list[Operation], now: float) -> Poll | None:
+        if self._is_backing_off or not (self.is_wanted or any(map(self._is_called_for, operations))):
+            return None
+        self.is_wanted, self._polling = False, True
+        try:
+            return self._request(operations, now)
+        except Exception as error:
+            self.failed(error)
+            return None
+
+    def _request(self, operations: list[Operation], now: float) -> Poll:
         services, table = self._services, self._table
         if self._backlog:
             table.make_room()
-        now, room = services.clock.time(), min(table.room(), _CLAIM)
+        leaving = {op.id for op in operations if type(op) is Append and op.release}
+        coming = [op.id for op in operations if type(op) is Create and op.owned]
+        room = min(table.room(len(leaving) - len(coming)), self._most)
         if room <= 0 and self._squeeze and table.may_squeeze_in():
             room = 1
-        self._squeeze, held = False, self._held()
+        self._squeeze, held = False, self._held(leaving)
         self._queues.rotate()  # so that no machine's backlog starves another's
         most = {name: max(0, self._shares[name] - held[name]) if name in held else room for name in self._queues}
-        holding, self._resync = set(table.runs) if self._resync else None, False
-        term = services.lease.term
-        work = await services.store.poll(Poll(most, now, max(room, 0), holding, self._ordered))
+        holding, self._resync = {*table.runs, *coming} if self._resync else None, False
+        self._asked = Poll(most, now, max(room, 0), holding, self._ordered), services.lease.term, coming
+        return self._asked[0]
+
+    def take(self, work: Work, was_wanted: bool) -> None:
+        # This poll came after the commit, so it answers what the acknowledgements have asked for.
+        self._polling, self.is_wanted = False, was_wanted or self._resync
+        try:
+            self._context.run(self._take, work, *self._asked)
+            self._failures = 0
+        except Exception as error:
+            self.failed(error)
+
+    def _take(self, work: Work, poll: Poll, term: int, coming: list[str]) -> None:
+        services, now, room, most = self._services, poll.now, poll.room, poll.machines
         self._seen_commits = services.committer.commits
+        if poll.holding is not None and any([id not in self._table.runs for id in coming]):
+            self.resync()  # its id was taken, perhaps by a run that this worker has lost track of
+        if sizes := [len(batch.body) for _, batches in work.claimed for batch in batches]:
+            brought = sum([bool(batches) for _, batches in work.claimed])
+            self._most = max(_FIRST_SHARE, min(_CLAIM, int(0.8 * CLAIM_BYTES * brought / (sum(sizes) + 1))))
         claimed = Counter(row.machine for row, _ in work.claimed)
-        self._backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in held)
+        self._backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in self._shares)
         if work.more_mail or (work.claimed and self._backlog):
             self.poll_soon()
         if room > 0:

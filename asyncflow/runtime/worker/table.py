@@ -79,12 +79,12 @@ class RunTable:
     def active(self) -> int:
         return len(self.runs) - len(self._waiting) - len(self._pinned)
 
-    def room(self) -> int:
-        """How many more runs to take on. Those that wait take no room, unless they wait for a limit."""
+    def room(self, leaving: int = 0) -> int:
+        """How many more runs to take on once so many have left. Those that wait take no room, unless for a limit."""
         if self._services.draining or self.quarantine.bars_claims():
             return 0
         waiting = len(self._waiting) + len(self._pinned) - len(self._queued)
-        return self._services.settings.concurrency - len(self.runs) + waiting
+        return self._services.settings.concurrency - len(self.runs) + waiting + leaving
 
     def make_room(self) -> None:
         """Park the runs whose turns at their limits are not near. The store makes them due when those come."""

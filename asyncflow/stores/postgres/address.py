@@ -107,6 +107,8 @@ class Address:
     def statement(self, function: str, arguments: int, marker: str = "$") -> str:
         """A call of one of the store's functions."""
         parameters = ", ".join(f"{marker}{n + 1}" for n in range(arguments))
+        if function == "exchange":  # a procedure
+            return f"call {self.quoted_schema}.{function}({parameters})"
         return f"select {'' if function in _SCALAR else '* from '}{self.quoted_schema}.{function}({parameters})"
 
     def failure(self, error: Exception) -> StoreError:

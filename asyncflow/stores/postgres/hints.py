@@ -1,7 +1,8 @@
 """LISTEN and NOTIFY, which make work start sooner than the next poll would. Any hint may be lost.
 
 A transaction that notifies takes a lock on the whole server until its commit is on disk. So hints are sent
-afterwards, on a connection of their own, and many commits share one.
+afterwards. The first in a while goes in its commit's round trip. The rest have a connection of their own, and many
+commits share one.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ class Hints:
         self._channel, self._sender, self._hint = address.schema, sender, hint
         self._pool = Pool(address, 1, self._listen)
         self._follow_seconds = address.tuning.follow_seconds
-        self._wanted = False
+        self._wanted, self._last = False, 0.0
         self._transactions: dict[str, float] = {}
         self._stirred = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -32,6 +33,13 @@ class Hints:
     async def start(self) -> None:
         await self._announce()
         self._task = asyncio.create_task(self._serve(), name="asyncflow-hints", context=contextvars.Context())
+
+    def take_turn(self) -> bool:
+        """Whether a commit may send its own hint. If not, it calls `send` once it has ended."""
+        if (now := time.monotonic()) < self._last + _GAP:
+            return False
+        self._last = now
+        return True
 
     def send(self) -> None:
         self._wanted = True

@@ -25,6 +25,7 @@ _FUNCTIONS = [
     "tickets",
     "granting",
     "claims",
+    "exchange",
     "reads",
     "purge",
     "receipts",

@@ -6,7 +6,6 @@ import itertools
 import math
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -17,16 +16,14 @@ from asyncflow.stores.postgres.enlisting import Enlisted
 from asyncflow.stores.postgres.hints import Hints
 from asyncflow.stores.postgres.lease import Lease
 from asyncflow.stores.postgres.oversight import PostgresOversight
+from asyncflow.stores.postgres.polling import NO_POLL, Polling
 from asyncflow.stores.postgres.pool import Pool
 from asyncflow.stores.postgres.receipts import PostgresReceipts
 from asyncflow.stores.postgres.schema import FORMAT
 from asyncflow.stores.protocol import (
     ENDED,
-    MAIL_BYTES,
-    MAIL_LIMIT,
     READ_BYTES,
     SHORT_BATCH,
-    SHORT_HISTORY,
     UNLISTED,
     Append,
     Batch,
@@ -41,7 +38,7 @@ from asyncflow.stores.protocol import (
     Status,
     Work,
 )
-from asyncflow.stores.turns import MOST_NAMED, Bound, Queueing, Ticket
+from asyncflow.stores.turns import MOST_NAMED, Bound, Queueing
 from asyncflow.tuning import DEFAULT, Tuning
 
 _READERS = 3
@@ -65,10 +62,9 @@ class PostgresStore:
     _readers: Pool
     _hints: Hints
     _speaks: tuple[int, ...]
+    _polling: Polling
     _machines: Collection[str] = ()
     _leftovers = _enrolled = False
-    _heard = 0
-    """The number of the last grant that its polls have looked at."""
 
     def __init__(self, url: str, create: bool = True, tuning: Tuning = DEFAULT) -> None:
         self._address, self._create = Address.parse(url, tuning), create
@@ -87,7 +83,7 @@ class PostgresStore:
         self._worker = secrets.token_hex(8)
         self._writer, self._readers = Pool(self._address, 1), Pool(self._address, _READERS)
         self._hints = Hints(self._address, self._worker, hint)
-        self._open, self._machines, self._leftovers, self._heard = True, (), False, 0
+        self._open, self._machines, self._leftovers, self._polling = True, (), False, Polling()
         try:
             # Before format 3 the reads were the same, but were not told the caller's format.
             self._speaks = (FORMAT,) if await self._prepare(create, migrate) >= 3 else ()
@@ -162,60 +158,38 @@ class PostgresStore:
                 lease.renew()
 
     async def commit(self, operations: Sequence[Operation], now: float) -> list[bool]:
-        lone = wire.lone_call(operations[0], self._worker, now) if len(operations) == 1 else None
-        if lone is not None and (await self._writer.call(*lone))[0][0]:
-            verdicts = [True]
-        else:
-            [(accepted,)] = await self._writer.call("commit_group", FORMAT, self._worker, now, *wire.pack(operations))
-            verdicts = wire.verdicts(accepted, operations)
-        if any(map(_concerns_others, operations)):
-            self._hints.send()
-        return verdicts
+        return (await self._exchange(operations, now, NO_POLL))[0]
 
     async def poll(self, poll: Poll) -> Work:
+        return (await self.exchange((), poll))[1]
+
+    async def exchange(self, operations: Sequence[Operation], poll: Poll) -> tuple[list[bool], Work]:
         with self._noting_failure():
             if self._machines and not self._enrolled:  # it was taken for dead
                 await self.enrol(self._machines, self._leftovers, self._about)
-            [found] = await self._writer.call(
-                "poll",
-                FORMAT,
-                self._worker,
-                poll.now,
-                list(poll.machines),
-                [str(most) for most in poll.machines.values()],
-                poll.room,
-                self._leftovers,
-                list(poll.ordered),
-                None if poll.holding is None else wire.as_json(dict.fromkeys(poll.holding)),
-                time.monotonic() - self._last_failure,
-            )
-        claimed, has_mail, undelivered, next_due, self._enrolled, next_grant, last_grant, served = found
-        self._heard = self._heard if poll.holding is None else 0
-        if served:
+            arguments = self._polling.arguments(poll, self._leftovers, time.monotonic() - self._last_failure)
+            verdicts, reply = await self._exchange(operations, poll.now, arguments)
+        work, self._enrolled, has_served = self._polling.read(*reply)
+        if has_served:
             self._hints.send()
-        rows = wire.claimed_rows(claimed)
-        histories: dict[str, list[Batch]] = defaultdict(list)
-        mail: list[Mail] = []
-        tickets: list[Ticket] = []
-        if has_mail or (last_grant or 0) > self._heard:  # true after any claim, as a claimed run is still due
-            short = [row.id for row in rows if row.seq <= SHORT_HISTORY]
-            ticketed = None if last_grant is None else [row.id for row in rows], self._heard, last_grant
-            fetched = await self._writer.call(
-                "fetch_work", FORMAT, self._worker, poll.now, short, SHORT_BATCH, MAIL_LIMIT, MAIL_BYTES, *ticketed
-            )
-            self._heard = max(self._heard, last_grant or 0)
-            for id, run, at, body, sender, seq, count in fetched:
-                if run is None:
-                    tickets = wire.tickets(sender)
-                elif id is None:
-                    histories[run].append(Batch(seq, count, at, body))
-                else:
-                    mail.append(Mail(id, run, at, body, sender))
-        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) for each in mail[:-1]]) > MAIL_BYTES:
-            mail.pop()
-        return Work(
-            [(row, histories[row.id]) for row in rows], mail, more or undelivered, next_due, tickets, next_grant
+        return verdicts, work
+
+    async def _exchange(
+        self, operations: Sequence[Operation], now: float, poll: tuple[object, ...]
+    ) -> tuple[list[bool], list[Any]]:
+        concerns_others = any(map(_concerns_others, operations))
+        if len(operations) == 1 and poll is NO_POLL and not concerns_others:
+            lone = wire.lone_call(operations[0], self._worker, now)
+            if lone is not None and (await self._writer.call(*lone))[0][0]:
+                return [True], []
+        announces = concerns_others and self._hints.take_turn()
+        work = wire.pack(operations) if operations else (None, None)
+        [(accepted, *reply)] = await self._writer.call(
+            "exchange", FORMAT, self._worker, now, *work, announces, *poll, None, None, None, None
         )
+        if concerns_others and not announces:
+            self._hints.send()
+        return wire.verdicts(accepted, operations) if operations else [], reply
 
     async def seize(self, id: str, until: float) -> Row | None:
         return next(iter(wire.rows_of(await self._ask("seize", id, until))), None)
@@ -242,6 +216,9 @@ class PostgresStore:
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return wire.rows_of(await self._ask("get_runs", list(ids)))
+
+    async def endings(self, ids: Collection[str]) -> list[tuple[Row, list[Batch]]]:
+        return wire.endings(await self._ask("endings", list(ids), SHORT_BATCH))
 
     async def newest(self, name: str) -> Row | None:
         return next(iter(wire.rows_of(await self._ask("newest", name))), None)

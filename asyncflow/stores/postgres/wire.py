@@ -7,16 +7,15 @@ from typing import Any
 import msgspec
 
 from asyncflow.stores.postgres.schema import FORMAT
-from asyncflow.stores.protocol import Append, Create, Operation, Row, Send
-from asyncflow.stores.turns import Bound, Ticket, Turns
+from asyncflow.stores.protocol import Append, Batch, Create, Operation, Row, Send
+from asyncflow.stores.turns import Bound, Turns
 
 _FINISHED = Row.__struct_fields__.index("priority")
 """The column of `runs` that a `Row` leaves out. Earlier formats have none after it."""
 _ROW_COLUMNS = len(Row.__struct_fields__) + 1
 _encode = msgspec.json.Encoder().encode
 _positions = msgspec.json.Decoder(set[int]).decode
-_rows = msgspec.json.Decoder(list[Row], strict=False).decode
-_tickets = msgspec.json.Decoder(list[Ticket]).decode
+_row = msgspec.json.Decoder(Row, strict=False).decode
 
 
 def as_json(value: object) -> str:
@@ -27,12 +26,8 @@ def rows_of(records: Iterable[Any]) -> list[Row]:
     return [Row(*record[:_FINISHED], *record[_FINISHED + 1 : _ROW_COLUMNS]) for record in records]
 
 
-def claimed_rows(document: str | None) -> list[Row]:
-    return _rows(document) if document else []
-
-
-def tickets(document: str | None) -> list[Ticket]:
-    return _tickets(document) if document else []
+def endings(records: Iterable[Any]) -> list[tuple[Row, list[Batch]]]:
+    return [(_row(each[4]), [] if each[0] is None else [Batch(*each[:4])]) for each in records]
 
 
 def verdicts(accepted: str, operations: Sequence[Operation]) -> list[bool]:

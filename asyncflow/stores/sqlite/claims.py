@@ -6,7 +6,7 @@ from collections.abc import Collection
 from sqlite3 import Connection
 
 from asyncflow.stores.priorities import claim_by_priority
-from asyncflow.stores.protocol import MAIL_BYTES, MAIL_LIMIT, SHORT_BATCH, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
+from asyncflow.stores.protocol import CLAIM_BYTES, MAIL_BYTES, MAIL_LIMIT, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
 from asyncflow.stores.sqlite import offers, queues
 from asyncflow.stores.sqlite.presence import Presence
 from asyncflow.stores.sqlite.schema import ROW, Check, begin
@@ -33,9 +33,10 @@ _READY = f"from all_runs where machine = ? and due = 0 and {_CLAIMABLE}"
 _BEST = f"select priority {_READY} order by priority desc limit 1"
 _NEXT = f"select {ROW} {_READY} and priority >= ? order by priority desc, since, number limit ?"
 _CLAIM = "update all_runs set owner = ?, epoch = epoch + 1 where number in (select value from json_each(?))"
-_SHORT_HISTORIES = f"""select run, seq, count, time, body from history where run in (
-    select value from json_each(?) where (select max(length(body)) from history where run = value) < {SHORT_BATCH}
-    ) order by run, seq"""
+_SHORT_HISTORIES = f"""select run, history.seq, count, time, body from (
+        select history.rowid place, sum(length(body)) over (order by key, seq rows unbounded preceding) total
+        from json_each(?) cross join history on run = value
+    ) cross join history on history.rowid = place where total <= {CLAIM_BYTES} order by run, history.seq"""
 _MAIL = """select inbox.id, all_runs.id, at, body, sender
     from all_runs cross join inbox indexed by inbox_order on run = number
     where owner = ?1 and all_runs.due <= ?2 and inbox.due <= ?2 order by all_runs.due, number, at, inbox.id"""

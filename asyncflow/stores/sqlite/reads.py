@@ -3,7 +3,7 @@
 import json
 from sqlite3 import Connection
 
-from asyncflow.stores.protocol import READ_BYTES, UNLISTED, Batch, Checkpoint, Entry, Mail, Row, Status
+from asyncflow.stores.protocol import READ_BYTES, SHORT_BATCH, UNLISTED, Batch, Checkpoint, Entry, Mail, Row, Status
 from asyncflow.stores.sqlite.schema import ROW
 
 _NAMED = ", ".join(f"all_runs.{column}" for column in Row.__struct_fields__)
@@ -14,6 +14,17 @@ def get(db: Connection, ids: list[str]) -> list[Row]:
         f"select {_NAMED} from json_each(?) cross join all_runs on all_runs.id = value", [json.dumps(ids)]
     )
     return [Row(*row) for row in rows]
+
+
+def endings(db: Connection, ids: list[str]) -> list[tuple[Row, list[Batch]]]:
+    rows = db.execute(
+        f"""select {_NAMED}, last.seq, last.count, last.time, last.body
+        from json_each(?) cross join all_runs on all_runs.id = value
+        left join history last on status in ('completed', 'cancelled', 'failed') and last.run = number
+            and last.seq = (select max(seq) from history where run = number) and length(last.body) < {SHORT_BATCH}""",
+        [json.dumps(ids)],
+    )
+    return [(Row(*row[:-4]), [] if row[-1] is None else [Batch(*row[-4:])]) for row in rows]
 
 
 def newest(db: Connection, name: str) -> Row | None:

@@ -20,6 +20,7 @@ from asyncflow.stores.protocol import (
     Status,
     Transaction,
     Work,
+    commit_then_poll,
 )
 from asyncflow.stores.sqlite import claims, offers, oversight, queues, reads, schema, writes
 from asyncflow.stores.sqlite.presence import Presence
@@ -144,6 +145,8 @@ class SqliteStore:
         )
         return work
 
+    exchange = commit_then_poll
+
     async def seize(self, id: str, until: float) -> Row | None:
         return await self._writer.run(claims.seize, id, until, self._check)
 
@@ -158,6 +161,9 @@ class SqliteStore:
 
     async def get(self, ids: Collection[str]) -> list[Row]:
         return await self._ask(reads.get, list(ids))
+
+    async def endings(self, ids: Collection[str]) -> list[tuple[Row, list[Batch]]]:
+        return await self._ask(reads.endings, list(ids))
 
     async def newest(self, name: str) -> Row | None:
         return await self._ask(reads.newest, name)

@@ -73,6 +73,9 @@ def _extend(excerpts: list[Excerpt], next: Excerpt) -> None:
 
 
 class Packer:
+    _start: Whole | None = None
+    """The run's first batch, until it is of use. Most runs that have a large input store nothing else large."""
+
     def __init__(self) -> None:
         self._noted: deque[int] = deque()
         """The large records that are still to be packed."""
@@ -81,6 +84,7 @@ class Packer:
 
     def note(self, seq: int) -> None:
         """A large record has been added."""
+        self._learn_start()
         self._noted.append(seq)
 
     def pack(self, seq: int, encoded: list[bytes]) -> bytes:
@@ -158,6 +162,18 @@ class Packer:
 
     def learn(self, whole: Whole) -> None:
         """Shelve the last large values of a batch that has been read."""
+        self._learn_start()
+        if whole.seq == 1 and not (self._learnt or self._noted):
+            self._start = whole
+        else:
+            self._learn(whole)
+
+    def _learn_start(self) -> None:
+        start, self._start = self._start, None
+        if start is not None:
+            self._learn(start)
+
+    def _learn(self, whole: Whole) -> None:
         self._attention.resume()
         self._learnt += 1
         if self._learnt > _LEARNT_BATCHES and len(whole.excerpts) == 1 and len(whole.array) < _LARGE_BATCH:

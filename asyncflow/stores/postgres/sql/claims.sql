@@ -132,15 +132,18 @@ begin
 end $$;
 
 -- `last_grant` is null if there are no tickets at all, and `served` says that others may have been granted some.
--- The reply is small, as the server holds the locks until it has sent it. Bodies come from `fetch_work`.
+-- A transaction that holds runs may not wait for locks. If it would have to, nothing is done and `findings` is null.
 create or replace function poll(
     speaks integer, worker text, now float8, machines text[], limits text[], room integer, leftovers boolean,
-    ordered text[], holding text, calm float8,
-    out claimed text, out has_mail boolean, out undelivered boolean, out next_due float8, out enrolled boolean,
-    out next_grant float8, out last_grant bigint, out served boolean
+    ordered text[], holding text, calm float8, short integer, may_wait boolean,
+    out findings text, out numbers bigint[], out short_ones bigint[], out has_mail boolean, out last_grant bigint
 ) language plpgsql as $$
 declare
-    numbers bigint[] := '{}';
+    claimed json;
+    next_due float8;
+    next_grant float8;
+    enrolled boolean;
+    served boolean := false;
     earliest float8;
     any_refused boolean;
     most integer;
@@ -151,15 +154,23 @@ declare
     lines_up boolean := false;
 begin
     perform check_format(speaks), durably(), take_turn(worker);
-    served := false;
+    numbers := '{}';
     if any_tickets then
         served := (select min(due) <= now from gates) is true or exists(select from line_heads() where passed);
     end if;
     if room > 0 and ordered <> '{}' then
         lines_up := exists(select from unnest(ordered) name where earliest_claimable(name) <= now);
     end if;
-    if served or lines_up then
+    if (served or lines_up) and may_wait then
         perform from turns for update;
+    elsif served or lines_up then
+        perform from turns for update skip locked;
+        if not found then
+            return;
+        end if;
+    end if;
+    if holding is not null and not may_wait then
+        return;
     end if;
     if holding is not null then
         perform free_strays(worker, holding::jsonb);
@@ -215,11 +226,15 @@ begin
     select due into earliest from runs where owner = worker and due is not null order by due limit 1;
     next_due := least(next_due, earliest);
     has_mail := coalesce(earliest <= now, false);
-    undelivered := exists(select from arrivals where (select owner from runs where number = run) = worker);
     if numbers <> '{}' then
-        select json_agg(run order by n) into claimed
-        from unnest(numbers) with ordinality u(wanted, n), lateral (select * from runs where number = wanted offset 0) run;
+        select json_agg(run), array_agg(number) filter (where seq <= short) into claimed, short_ones
+        from unnest(numbers) wanted, lateral (select * from runs where number = wanted offset 0) run;
     end if;
+    findings := json_build_object(
+        'claimed', claimed, 'next_due', next_due, 'enrolled', enrolled, 'next_grant', next_grant,
+        'last_grant', last_grant, 'served', served,
+        'undelivered', exists(select from arrivals where (select owner from runs where number = run) = worker)
+    );
 end $$;
 
 create or replace function earliest_claimable(name text) returns float8 language plpgsql as $$
@@ -232,41 +247,41 @@ begin
     );
 end $$;
 
--- The short histories among those of the claimed runs, with `id` null, and then the worker's mail.
--- If `ticketed` runs are given, a row with no `run` has tickets as its `sender`.
--- Past either limit comes one more piece of mail, to show that there is more.
+-- The histories of the `short` runs as far as `history_bytes` go, the worker's mail, and its tickets if there is
+-- a `last_grant`. Past either limit on mail comes one more piece, to show that there is more.
 create or replace function fetch_work(
-    speaks integer, worker text, now float8, claimed text[], short integer, most integer, bytes integer,
-    ticketed text[], heard bigint, last_grant bigint
-) returns table(id bigint, run text, at float8, body bytea, sender text, seq bigint, count integer)
-language plpgsql stable as $$
+    speaks integer, worker text, now float8, claimed bigint[], short bigint[], history_bytes integer,
+    most integer, bytes integer, heard bigint, last_grant bigint, out contents text, out bodies bytea
+) language plpgsql stable as $$
 declare
-    mine record;
+    batches json;
+    piece record;
+    mail json[] := '{}';
+    mail_bodies bytea[] := '{}';
 begin
-    perform check_format(speaks);
-    if ticketed is not null then
-        sender := tickets_for(worker, ticketed, heard, last_grant);
-        return next;
-    end if;
-    return query
-        select null::bigint, name, h.time, h.body, null, h.seq, h.count
-        from unnest(claimed) name, run_named(name) r,
-            lateral (select *, max(length(x.body)) over () longest from history x where x.run = r.number) h
-        where longest < short order by name, h.seq;
-    for mine in select r.number, r.id from runs r where r.owner = worker and r.due <= now order by r.due loop
-        run := mine.id;
-        for id, at, body, sender in
-            select m.id, m.at, m.body, m.sender from inbox m
-            where m.run = mine.number and (m.due <= now) is true order by m.at, m.id
-        loop
-            return next;
-            if most <= 0 or bytes < 0 then
-                return;
-            end if;
-            most := most - 1;
-            bytes := bytes - length(body);
-        end loop;
+    select json_agg(json_build_array(run, seq, count, time, length(body))), string_agg(body, '') into batches, bodies
+    from (
+        select h.*, sum(length(body)) over (rows unbounded preceding) total
+        from unnest(short) wanted, lateral (select * from history where run = wanted order by seq offset 0) h
+    ) fitting where total <= history_bytes;
+    for piece in
+        select m.id, r.id run, m.at, m.sender, m.body
+        from (select number, id from runs where owner = worker and due <= now order by due offset 0) r, lateral (
+            select * from inbox where run = r.number and (due <= now) is true order by at, id offset 0
+        ) m
+    loop
+        mail := mail || json_build_array(piece.id, piece.run, piece.at, piece.sender, length(piece.body));
+        mail_bodies := mail_bodies || piece.body;
+        exit when cardinality(mail) > most or bytes < 0;
+        bytes := bytes - length(piece.body);
     end loop;
+    if cardinality(mail) > 0 then
+        bodies := coalesce(bodies, '') || (select string_agg(body, '') from unnest(mail_bodies) body);
+    end if;
+    contents := json_build_object(
+        'batches', batches, 'mail', mail,
+        'tickets', case when last_grant is not null then tickets_for(worker, claimed, heard, last_grant) end
+    );
 end $$;
 
 create or replace function seize(speaks integer, name text, until float8) returns setof runs language plpgsql as $$

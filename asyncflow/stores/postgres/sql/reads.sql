@@ -10,6 +10,18 @@ begin
         from unnest(names) name, lateral (select * from runs where brief(id) = brief(name) offset 0) named;
 end $$;
 
+-- The columns of a batch come first, and are null if the run goes on or its last batch is not `short`.
+create or replace function endings(speaks integer, names text[], short integer)
+returns table(first bigint, count integer, "time" float8, body bytea, run text) language plpgsql stable as $$
+begin
+    return query
+        select last.seq, last.count, last.time, last.body, to_json(named)::text
+        from get_runs(speaks, names) named left join lateral (
+            select * from history h where h.run = named.number and named.status in ('completed', 'cancelled', 'failed')
+            order by h.seq desc limit 1
+        ) last on length(last.body) < short;
+end $$;
+
 create or replace function watched_by(speaks integer, name text) returns setof runs language plpgsql stable as $$
 begin
     perform check_format(speaks);

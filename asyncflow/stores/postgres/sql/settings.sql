@@ -6,7 +6,7 @@ declare
 begin
     for signature in
         select oid from pg_proc where pronamespace = (select oid from pg_namespace where nspname = current_schema)
-            and (proargnames[1] = 'speaks' and proname <> 'check_format' or proname = 'announce')
+            and prokind = 'f' and (proargnames[1] = 'speaks' and proname <> 'check_format' or proname = 'announce')
     loop
         execute format(
             'alter function %s set search_path = %I, pg_temp set plan_cache_mode = force_generic_plan

@@ -202,18 +202,18 @@ begin
 end $$;
 
 -- Those of the claimed runs, and those of the worker's other runs that were granted between the two numbers.
-create or replace function tickets_for(worker text, claimed text[], heard bigint, until bigint) returns text
+create or replace function tickets_for(worker text, claimed bigint[], heard bigint, until bigint) returns json
 language plpgsql stable as $$
 begin
     return (
         select json_agg(json_build_object('run', name, 'id', id, 'path', path, 'seq', seq, 'gates', lane, 'at', at))
         from (
-            select name, t.* from unnest(claimed) name, run_named(name) r,
-                lateral (select * from tickets where run = r.number offset 0) t
+            select (select id from runs where number = wanted) name, t.*
+            from unnest(claimed) wanted, lateral (select * from tickets where run = wanted offset 0) t
             union all
             select r.id, t.* from (select * from tickets where granted > heard and granted <= until offset 0) t,
                 lateral (select id, owner from runs where number = t.run offset 0) r
-            where owner = worker and r.id <> all(claimed)
+            where owner = worker and t.run <> all(claimed)
         ) found
     );
 end $$;

@@ -1,0 +1,71 @@
+"""One worker's polls: their arguments to `exchange`, what its replies mean, and what must be kept between them."""
+
+import msgspec
+
+from asyncflow.stores.postgres.wire import as_json
+from asyncflow.stores.protocol import CLAIM_BYTES, MAIL_BYTES, MAIL_LIMIT, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
+from asyncflow.stores.turns import Ticket
+
+NO_POLL = (None,) * 12
+
+
+class _Findings(msgspec.Struct):
+    claimed: list[Row] | None
+    undelivered: bool
+    next_due: float | None
+    enrolled: bool | None
+    next_grant: float | None
+    last_grant: int | None
+    served: bool
+
+
+class _Contents(msgspec.Struct):
+    """Each batch and then each piece of mail ends with the size of its body."""
+
+    batches: list[tuple[int, int, int, float, int]] | None = None
+    mail: list[tuple[int, str, float, str | None, int]] | None = None
+    tickets: list[Ticket] | None = None
+
+
+_findings = msgspec.json.Decoder(_Findings, strict=False).decode
+_contents = msgspec.json.Decoder(_Contents, strict=False).decode
+
+
+class Polling:
+    _heard = 0
+    """The number of the last grant that its polls have looked at."""
+
+    def arguments(self, poll: Poll, leftovers: bool, calm: float) -> tuple[object, ...]:
+        """`calm` is for how long this worker has been in touch with the server."""
+        if poll.holding is not None:
+            self._heard = 0
+        return (
+            list(poll.machines),
+            [str(most) for most in poll.machines.values()],
+            poll.room,
+            leftovers,
+            list(poll.ordered),
+            None if poll.holding is None else as_json(dict.fromkeys(poll.holding)),
+            calm,
+            self._heard,
+            SHORT_HISTORY,
+            CLAIM_BYTES,
+            MAIL_LIMIT,
+            MAIL_BYTES,
+        )
+
+    def read(self, findings: str, contents: str | None, bodies: bytes) -> tuple[Work, bool, bool]:
+        """With whether the worker is enrolled, and whether it may have granted tickets to others."""
+        found, fetched = _findings(findings), _contents(contents) if contents else _Contents()
+        self._heard = max(self._heard, found.last_grant or 0)
+        claimed: dict[int, tuple[Row, list[Batch]]] = {row.number: (row, []) for row in found.claimed or ()}
+        mail, end = [], 0
+        for number, seq, count, time, size in fetched.batches or ():
+            claimed[number][1].append(Batch(seq, count, time, bodies[end : (end := end + size)]))
+        for id, run, at, sender, size in fetched.mail or ():
+            mail.append(Mail(id, run, at, bodies[end : (end := end + size)], sender))
+        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) for each in mail[:-1]]) > MAIL_BYTES:
+            mail.pop()
+        more |= found.undelivered
+        work = Work(list(claimed.values()), mail, more, found.next_due, fetched.tickets or [], found.next_grant)
+        return work, bool(found.enrolled), found.served
