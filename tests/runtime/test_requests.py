@@ -84,7 +84,7 @@ async def test_an_asker_hears_of_a_run_that_ends_first(start, m, handled, ending
     run = await (await start(m)).start(m)
     asking = asyncio.ensure_future(run.ask(Request("unheard"), 1))
     while not (await run.describe()).signals:
-        pass
+        await asyncio.sleep(0)
     await (run.signal(ending) if ending else run.cancel())
     with pytest.raises(error):
         await asking
