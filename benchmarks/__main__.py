@@ -24,6 +24,7 @@ SUITES = (
     "queues",
     "scale",
     "waiting",
+    "talking",
     "history",
     "pools",
     "fleet",
@@ -43,7 +44,7 @@ def parse() -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help=f"all, or some of {', '.join(SUITES)}; the default is the first two")
     add("--case", action="append", metavar="NAME", help="only this case of the suites; may be repeated")
     add("--rounds", type=int, help="how many samples a median has (default: 3); the longest cases run once")
-    add("--store", choices=STORES, default="sqlite", help="for the scale, waiting, pools and wide suites")
+    add("--store", choices=STORES, default="sqlite", help="for the scale, waiting, talking, pools and wide suites")
     add("--tenfold", action="store_true", help="run the wide suite at ten times its usual sizes as well")
     add("--quick", action="store_true", help="tiny sizes and one round, to see that it all works")
     add("--strict", action="store_true", help="exit with 1 if a goal is missed, too")

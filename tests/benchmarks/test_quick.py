@@ -11,6 +11,7 @@ SUITES = [
     "queues",
     "scale",
     "waiting",
+    "talking",
     "history",
     "pools",
     "fleet",
