@@ -6,13 +6,13 @@ from typing import NoReturn
 
 import click
 
-from asyncflow.cli import hosting, overseeing, reading, steering
+from asyncflow.cli import hosting, overseeing, reading, steering, talking
 from asyncflow.cli.output import BAD_INPUT, FAILURE, complain
 from asyncflow.errors import AsyncflowError, DefinitionError, EncodingError
 
 
 @click.group(
-    commands=[*hosting.COMMANDS, *reading.COMMANDS, *overseeing.COMMANDS, *steering.COMMANDS],
+    commands=[*hosting.COMMANDS, *reading.COMMANDS, *overseeing.COMMANDS, *steering.COMMANDS, *talking.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     invoke_without_command=True,
 )

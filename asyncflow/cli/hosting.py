@@ -15,6 +15,7 @@ from asyncflow.cli.output import log_to_stderr, note, say, say_json, stdout_kept
 from asyncflow.cli.targets import Program, load_all, load_one
 from asyncflow.cli.watching import watch
 from asyncflow.client.run import Run
+from asyncflow.client.successors import listed_as
 from asyncflow.errors import RunConflict, RunFailed, RunNotFound
 from asyncflow.inspection.inspector import Inspector
 from asyncflow.inspection.text import one_line, preview
@@ -33,7 +34,7 @@ async def _begin(program: Program, input: Any, id: str | None, retry: bool, **op
     elif row.machine != plan.name:
         raise RunConflict(f"run {id!r} belongs to machine {row.machine!r}, not {plan.name!r}")
     else:
-        run = await runtime.get(row.id)
+        run = await runtime.get(listed_as(row))
     if row is not None and row.status == "failed":
         if retry:
             await run.retry()

@@ -112,6 +112,7 @@ async def show(id: str, everything: bool, store: str | None, as_json: bool) -> N
                 "updated": to_datetime(report.updated),
                 "input": await inspector.event(id, INPUT),
                 "progress": await inspector.progress(id),
+                "published": await inspector.published(id),
                 "result": await inspector.result(id),
                 "failures": [attrs.asdict(fault) for fault in faults.entries],
                 "children": [attrs.asdict(child) for child in children.entries],
@@ -120,8 +121,11 @@ async def show(id: str, everything: bool, store: str | None, as_json: bool) -> N
     _print_facts(report)
     _print_states(report)
     _print_children(id, children)
-    for title, text in ("input", report.input), ("progress", report.progress), ("result", report.result):
+    published = [(f"published {name}", text) for name, text in report.published.items()]
+    for title, text in ("input", report.input), ("progress", report.progress), *published, ("result", report.result):
         _section(title, text)
         if text and text.endswith("…"):
             _rest("it is cut short", id, "show {} --json")
+    if report.more_published:
+        _rest(f"and {report.more_published:,} more published values", id, "show {} --json")
     _print_faults(id, faults, everything)

@@ -1,4 +1,4 @@
-"""The commands that change runs and return: `start`, `signal`, `cancel`, `retry`, `rewind` and `delete`."""
+"""The commands that change runs and return: `start`, `cancel`, `retry`, `rewind` and `delete`."""
 
 import contextlib
 from typing import Any, BinaryIO
@@ -58,33 +58,6 @@ async def start(
         stack.push_async_callback(client.aclose)
         run: Run[Any] = await client.start(name, input, id, delay, labels=labels, priority=priority)
     _confirm(run.id, "start", run.id, as_json)
-
-
-@command("signal")
-@click.argument("id")
-@click.argument("event")
-@click.argument("value", required=False)
-@json_options("value", "The event's value, in place of VALUE")
-@click.option("--key", help="A signal with a key is delivered once, however often it is sent.")
-@_delay
-async def signal(
-    id: str,
-    event: str,
-    value: str | None,
-    text: str | None,
-    file: BinaryIO | None,
-    key: str | None,
-    delay: float | None,
-    store: str | None,
-    as_json: bool,
-) -> None:
-    """Raise an event in a run. VALUE is JSON, and null by default."""
-    if value is not None and text is not None:
-        raise click.UsageError("give VALUE or --value, not both")
-    given = json_given("value", text if value is None else value, file)
-    async with existing(store) as client:
-        await (await client.get(id)).signal(event, given, key, delay)
-    _confirm(id, "signal", f"sent {event!r} to run {id!r}", as_json)
 
 
 @command("cancel")
@@ -168,4 +141,4 @@ async def delete(id: str | None, filters: dict[str, Any], yes: bool, store: str 
     return 0
 
 
-COMMANDS = [start, signal, cancel, retry, rewind, delete]
+COMMANDS = [start, cancel, retry, rewind, delete]

@@ -57,8 +57,8 @@ async def perform(client: Client, inspector: Inspector, action: Action) -> str |
             return await _signal(run, inspector, action)
         case Cancel():
             await run.cancel(force=action.force)
-            if (await inspector.row(run.id)).status == "completed":
-                raise RunFinished(f"run {run.id!r} cannot be cancelled: it has completed")
+            if (await inspector.row(action.id)).status == "completed":
+                raise RunFinished(f"run {action.id!r} cannot be cancelled: it has completed")
         case Retry():
             await run.retry(force=action.force, rematch=action.rematch)
         case Rewind():
@@ -67,14 +67,14 @@ async def perform(client: Client, inspector: Inspector, action: Action) -> str |
 
 
 async def _signal(run: Run[Any], inspector: Inspector, signal: Signal) -> str | None:
-    value, row = parse_json(signal.value.strip() or "null", "the value"), await inspector.row(run.id)
-    if not (signal.early or row.status in FINAL or await inspector.awaits(run.id, signal.event)):
-        raise NotAwaited(f"nothing in run {run.id!r} waits for the event {signal.event!r} now")
+    value, row = parse_json(signal.value.strip() or "null", "the value"), await inspector.row(signal.id)
+    if not (signal.early or row.status in FINAL or await inspector.awaits(signal.id, signal.event)):
+        raise NotAwaited(f"nothing in run {signal.id!r} waits for the event {signal.event!r} now")
     await run.signal(signal.event, value)
     seq, is_read, deadline = row.seq, False, time.monotonic() + _VERDICT_SECONDS
     while time.monotonic() < deadline:
         # A wait judges a value only once its state has been rerun, so the verdict is in when the run rests again.
-        is_at_rest = (row := await inspector.row(run.id)).status != "running"
+        is_at_rest = (row := await inspector.row(signal.id)).status != "running"
         async for event in run.history(after=seq):
             seq, record = event.seq, event.record
             if isinstance(record, r.Rejected) and record.event == signal.event:

@@ -15,6 +15,7 @@ from starlette.staticfiles import StaticFiles
 
 from asyncflow.client.client import Client
 from asyncflow.client.run import Run
+from asyncflow.client.successors import listed_as
 from asyncflow.codec import MAX_VALUE_BYTES
 from asyncflow.dashboard.actions import Action, perform
 from asyncflow.dashboard.guards import SameOrigin
@@ -32,7 +33,7 @@ PAGE = 50
 _ROWS = {"faults": 25, "children": 10, "events": 25}
 """Of each list on a run's page."""
 _STATIC = Path(__file__).with_name("static")
-_LISTED = ("number", "id", "machine", "status", "created", "updated", "due")
+_LISTED = ("number", "machine", "status", "created", "updated", "due")
 _CODES = {RunNotFound: 404, StoreError: 503, EncodingError: 400, ValueError: 400, msgspec.DecodeError: 400}
 
 
@@ -61,12 +62,15 @@ class _Search(msgspec.Struct):
 
 
 class _Value(msgspec.Struct):
-    """An event of the history, an event that states need, the item of an error, or else something of the run."""
+    """An event of the history, an event that states need, the item of an error, a published value, or else
+    something of the run.
+    """
 
     id: str
     seq: int | None = None
     event: str | None = None
     item: int | None = None
+    published: str | None = None
     of: Literal["result", "progress"] = "result"
 
 
@@ -89,7 +93,7 @@ def _query(request: Request, shape: type[T]) -> T:
 
 
 def _listed(row: Row) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in _LISTED} | {"reason": cut(row.reason or "", 300)}
+    return {name: getattr(row, name) for name in _LISTED} | {"id": listed_as(row), "reason": cut(row.reason or "", 300)}
 
 
 def _brief(fault: Fault) -> Fault:
@@ -181,6 +185,8 @@ class Dashboard(Starlette):
             if not (faults := (await inspector.faults(id, wanted.item, 1)).entries):
                 raise RunNotFound(f"run {id!r} no longer has that error")
             return faults[0].item
+        if wanted.published is not None:
+            return (await inspector.published(id)).get(wanted.published)
         if wanted.event is not None:
             return await inspector.event(id, wanted.event)
         return await (inspector.result(id) if wanted.of == "result" else inspector.progress(id))

@@ -3,6 +3,7 @@
 import attrs
 
 from asyncflow.client.connection import Connection
+from asyncflow.client.successors import listed_as, shown
 from asyncflow.core.names import show
 from asyncflow.core.state import DONE, FAILED, OPEN, STOPPED
 from asyncflow.inspection.digest import Digest, Started, is_child_run, is_dormant
@@ -50,5 +51,13 @@ class ChildList:
             rows = {row.id: row for row in await connection.store.get(list(some))}
             for id, started in some.items():
                 status, reason = (rows[id].status, rows[id].reason) if id in rows else (None, None)
-                entries.append(Child(id, started.machine, show(started.path), status, reason))
+                entries.append(
+                    Child(
+                        listed_as(rows[id]) if id in rows else shown(id),
+                        started.machine,
+                        show(started.path),
+                        status,
+                        reason,
+                    )
+                )
         return Children(entries, start, len(self._children))

@@ -7,6 +7,7 @@ import attrs
 
 from asyncflow.client.connection import Connection
 from asyncflow.client.failures import Cause, Folded, branch_around, failed_causes, own_causes, root_causes
+from asyncflow.client.successors import shown
 from asyncflow.core.names import show
 from asyncflow.core.state import BRANCH, FAILED, OPEN, STATE, STOPPED, Node, RunState
 from asyncflow.inspection.digest import Digest, is_dormant, is_tolerated
@@ -110,5 +111,5 @@ class FaultList:
             values = [connection.codec.plain(arg) for arg in cause.branch[1].args or ()]
             branch, item = show(cause.branch[1].path), values[0] if len(values) == 1 else values
         id = cause.run.reader.run_id
-        run = None if id == self._id or UNLISTED in cause.run.state.machine else id
+        run = None if id == self._id or UNLISTED in cause.run.state.machine else shown(id)
         return Fault(failure.state, failure.type, failure.message, failure.traceback, outcome, branch, item, run)

@@ -101,7 +101,7 @@ def _tally(digest: Digest, node: Node) -> Tally | None:
 def step_of(digest: Digest, node: Node, now: float) -> Step:
     name = node.task
     if node.kind == s.WAIT:
-        name = " or ".join(node.needs) or "timer"
+        name = " or ".join(node.needs) or ("reply" if "reply:" in node.path[len(node.parent) :] else "timer")
     began, ended = digest.time(node.added), digest.time(node.settled)
     status = _status(digest.state, node, now)
     child = digest.child_id(node, status == "cancelled") if is_child_run(node) else None

@@ -8,11 +8,13 @@ from typing import Any
 
 import attrs
 
+from asyncflow.client import entries
 from asyncflow.client.client import Client
 from asyncflow.client.connection import Connection
 from asyncflow.client.description import MOST_STATES, describe, status_now
 from asyncflow.client.failures import Folded
 from asyncflow.client.run import result_of
+from asyncflow.client.successors import listed_as, shown
 from asyncflow.core import records as r
 from asyncflow.core.names import check_name
 from asyncflow.core.state import JOIN, OPEN, STATE
@@ -35,7 +37,7 @@ class _Memory:
     """Each thing here is kept with what it was made from."""
 
     lock: asyncio.Lock = attrs.Factory(asyncio.Lock)
-    digest: tuple[float, Digest] | None = None
+    digest: tuple[int, Digest] | None = None
     report: tuple[object, Report] | None = None
     fault_list: tuple[object, FaultList] | None = None
     faults: tuple[object, Faults] | None = None
@@ -52,7 +54,7 @@ class _Look:
 
     @property
     def version(self) -> object:
-        return self.row.created, self.digest.state.seq
+        return self.row.number, self.digest.state.seq
 
 
 class Inspector:
@@ -67,7 +69,7 @@ class Inspector:
         return await (await self._connect()).store.scan(machine, status, before, limit)
 
     async def row(self, id: str) -> Row:
-        return await (await self._connect()).row(check_name(id, "a run's id"))
+        return await (await self._connect()).find(check_name(id, "a run's id"))
 
     @contextlib.asynccontextmanager
     async def _look(self, id: str) -> AsyncIterator[_Look]:
@@ -79,7 +81,7 @@ class Inspector:
     async def report(self, id: str) -> Report:
         async with self._look(id) as look:
             connection, row, digest, now = look.connection, look.row, look.digest, look.now
-            unread = await connection.store.inbox(id, MOST_STATES)
+            unread = await connection.store.inbox(row.id, MOST_STATES)
             plan, blocked = await connection.sole_plan(row), await connection.blocked_beneath(row)
             basis = row, status_now(row, now), [mail.id for mail in unread], plan, blocked
             if look.memory.report is None or look.memory.report[0] != basis:
@@ -90,6 +92,8 @@ class Inspector:
                     else None,
                     any(isinstance(r.decode(mail.body), r.Cancelled) for mail in unread if mail.body),
                     any(UNLISTED in each.machine for each in blocked),
+                    await _listed_as(connection, digest.state.parent),
+                    await _published(connection, row),
                 )
 
                 def make() -> Report:
@@ -117,7 +121,7 @@ class Inspector:
         async with self._look(id) as look:
             memory, basis = look.memory, (look.version, start, count)
             if memory.fault_list is None or memory.fault_list[0] != look.version:
-                run = Folded(look.digest.state, look.connection.reader(id), None)
+                run = Folded(look.digest.state, look.connection.reader(look.row.id), None)
                 memory.fault_list = look.version, await asyncio.to_thread(FaultList, look.digest, run, look.now)
             if memory.faults is None or memory.faults[0] != basis:
                 memory.faults = basis, await memory.fault_list[1].stretch(look.connection, start, count)
@@ -155,6 +159,11 @@ class Inspector:
         async with self._look(id) as look:
             return look.connection.codec.plain(data) if (data := look.digest.progress) else None
 
+    async def published(self, id: str) -> dict[str, Any]:
+        connection = await self._connect()
+        values = await _published(connection, await self.row(id))
+        return {name: connection.codec.plain(data) for name, data in values.items()}
+
     async def result(self, id: str) -> Any:
         """None until the run has completed."""
         connection, row = await self._connect(), await self.row(id)
@@ -167,18 +176,28 @@ class Inspector:
             return [step_of(look.digest, node, look.now) for node in forks]
 
 
+async def _published(connection: Connection, row: Row) -> dict[str, bytes]:
+    records = map(entries.published, await connection.store.entries(entries.published_by(row.id), None))
+    return dict(sorted((record.event, record.value) for record in records))
+
+
+async def _listed_as(connection: Connection, id: str | None) -> str | None:
+    rows = await connection.store.get([id]) if id else []
+    return listed_as(rows[0]) if rows else id and shown(id)
+
+
 async def _unlink_absent(connection: Connection, steps: list[Step]) -> None:
     """A child that was cancelled before it began, or that has been purged, has no run to lead to."""
     rows = await connection.store.get([step.child or "" for step in steps]) if steps else []
-    present = {row.id for row in rows}
+    present = {row.id: listed_as(row) for row in rows}
     for step in steps:
-        step.child = step.child if step.child in present else None
+        step.child = present.get(step.child or "")
 
 
 async def _digest(connection: Connection, memory: _Memory, row: Row) -> Digest:
-    if memory.digest is None or memory.digest[0] != row.created:  # a purged run's id can be used again
+    if memory.digest is None or memory.digest[0] != row.number:  # the id may be another run's by now
         checkpoint = await connection.store.checkpoint(row.id) if row.seq > connection.tuning.long_history else None
-        memory.digest = row.created, await asyncio.to_thread(Digest, await from_checkpoint(checkpoint))
+        memory.digest = row.number, await asyncio.to_thread(Digest, await from_checkpoint(checkpoint))
     try:
         await memory.digest[1].catch_up(connection.reader(row.id), row.seq)
     except DamagedHistory:

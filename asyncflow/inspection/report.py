@@ -41,6 +41,9 @@ class Report:
     input: str | None
     result: str | None
     progress: str | None
+    published: dict[str, str]
+    """The latest value of each of the first few names."""
+    more_published: int
 
 
 @attrs.frozen
@@ -51,6 +54,8 @@ class Outside:
     result: str | None
     is_asked_to_stop: bool
     has_blocked_task: bool
+    parent: str | None
+    published: dict[str, bytes]
 
 
 def awaited_events(state: RunState) -> Iterator[str]:
@@ -78,7 +83,7 @@ def report_of(digest: Digest, description: Description, outside: Outside, codec:
         description.created.timestamp(),
         description.updated.timestamp(),
         state.seq,
-        state.parent,
+        outside.parent,
         description.states,
         outside.awaited,
         cancelling,
@@ -89,4 +94,6 @@ def report_of(digest: Digest, description: Description, outside: Outside, codec:
         shown(given, codec) if given else None,
         outside.result,
         shown(digest.progress, codec) if digest.progress else None,
+        {name: shown(data, codec) for name, data in islice(outside.published.items(), _MOST_EVENTS)},
+        max(0, len(outside.published) - _MOST_EVENTS),
     )

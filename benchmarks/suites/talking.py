@@ -109,7 +109,11 @@ def racing(bench: Bench) -> Iterator[Table]:
     yield Table(
         f"{SENDERS * each:,} messages from {SENDERS} processes to a debouncer whose workers are killed, "
         f"each handled once and in order, on {bench.store_name}",
-        [Figure("runs of the id", runs, "runs"), Figure("workers killed", kills, "kills"), Figure("took", seconds, "s")],
+        [
+            Figure("runs of the id", runs, "runs"),
+            Figure("workers killed", kills, "kills"),
+            Figure("took", seconds, "s"),
+        ],
     )
 
 

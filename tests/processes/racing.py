@@ -66,7 +66,9 @@ async def _spawn(stack: contextlib.AsyncExitStack, *arguments: object) -> asynci
         await process.communicate()
 
     command = [sys.executable, "-m", "tests.processes.racing", *map(str, arguments)]
-    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE, cwd=Path(__file__).parents[2])
+    process = await asyncio.create_subprocess_exec(
+        *command, stdout=asyncio.subprocess.PIPE, cwd=Path(__file__).parents[2]
+    )
     stack.push_async_callback(end)
     return process
 

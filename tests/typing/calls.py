@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any, assert_type
 
 from asyncflow import (
+    Asked,
     Client,
     Event,
     Machine,
+    Request,
     Retry,
     Run,
     Runtime,
@@ -20,6 +22,7 @@ from asyncflow import (
     current,
     emit,
     fork,
+    publish,
     sleep,
     timeout,
     wait,
@@ -183,6 +186,26 @@ async def signals(run: Run[str]) -> None:
     await run.signal(Event("untyped"), key="k")
     await run.signal(APPROVAL, "yes")  # type: ignore[misc]
     await run.signal(APPROVAL)  # type: ignore[arg-type]
+
+
+async def talking(run: Run[str], client: Client) -> None:
+    quote, ping = Request("quote", int, str), Request("ping", None, int)
+    asked = await wait(quote)
+    assert_type(asked, Asked[int, str])
+    assert_type(asked.value, int)
+    await asked.reply("one")
+    await asked.reply(1)  # type: ignore[arg-type]
+    publish(APPROVAL, True)
+    publish(APPROVAL, "yes")  # type: ignore[misc]
+    assert_type(await run.read(APPROVAL), bool)
+    assert_type(await run.ask(quote, 1), str)
+    assert_type(await run.ask(ping), int)
+    await run.ask(quote, "1")  # type: ignore[misc]
+    assert_type(await client.ask(machine, "id", quote, 1, input=1), str)
+    assert_type(await client.signal(machine, "id", APPROVAL, True, input=1), Run[str])
+    await client.ask(machine, "id", quote, "1")  # type: ignore[misc]
+    await client.signal(machine, "id", APPROVAL, "yes")  # type: ignore[misc]
+    await client.signal(machine, "id", APPROVAL, True, input="1")  # type: ignore[misc]
 
 
 async def kit() -> None:

@@ -1,4 +1,4 @@
-// A run's input, progress and result, and the value of what is selected in its graph.
+// A run's input, progress, published values and result, and the value of what is selected in its graph.
 
 import { rewind } from "./actions.js";
 import { valueLink } from "./api.js";
@@ -18,6 +18,8 @@ export function values(run, box, refresh, searchHistory) {
         canRewind && button("Rewind", () => rewind(run, box.name, refresh)),
       ]),
     run.result && value("result", "Result", run.result, { of: "result" }),
+    ...Object.entries(run.published).map(([name, text]) => value(`published ${name}`, `Published ${name}`, text, { published: name })),
+    run.more_published > 0 && h("p", { key: "more published" }, `and ${run.more_published} more published values`),
     run.progress && value("progress", "Progress", run.progress, { of: "progress" }),
     run.input && value("input", "Input", run.input, { event: "<input>" }),
   ];

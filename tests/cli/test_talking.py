@@ -1,0 +1,35 @@
+"""`signal --machine`, `ask` and `read`, and what `show` says of a mailbox's runs."""
+
+TILL = """
+from asyncflow import Machine, Request, publish, wait
+
+till = Machine("till")
+
+
+@till.state
+async def serve(price: int) -> int:
+    count = await wait("count")
+    publish("basket", {"count": count})
+    await (await wait(Request("pay", int, int))).reply(price * count)
+    return count
+"""
+
+
+def test_a_mailbox_is_started_asked_and_read(cli, folder, terminal):
+    (folder / "till.py").write_text(TILL)
+    cli("signal", "t", "count", "2", "--machine", "till", "--input", "5")
+    assert "has published no 'basket'" in cli("read", "t", "basket", code=1).err
+    assert "the request stands" in cli("ask", "t", "pay", "0", "--key", "k", "--timeout", "0", code=1).err
+    cli("signal", "t", "count", "3", "--machine", "till")
+    terminal.spawn("worker", "till")
+    assert cli("ask", "t", "pay", "0", "--key", "k").json == 10
+    assert "was rejected" in cli("ask", "t", "pay", '"cash"', "--machine", "till", code=2).err
+    assert cli("ask", "t", "pay", "0", "--machine", "till").json == 15
+    assert cli("read", "t", "basket", "--wait", "30").json == {"count": 3}
+    assert cli("run", "till", "--id", "t").json == 3
+    assert cli("show", "t~1", "--json").json["published"] == {"basket": {"count": 2}}
+    assert "published basket" in cli("show", "t").out
+    assert [run["id"] for run in cli("list", "--json").json] == ["t", "t~1"]
+    assert "belongs to machine 'till'" in cli("signal", "t", "count", "--machine", "other", code=1).err
+    assert "needs --machine" in cli("signal", "t", "count", "--input", "1", code=2).err
+    assert "cannot be delayed" in cli("signal", "t", "count", "--machine", "till", "--delay", "1", code=2).err
