@@ -40,6 +40,8 @@ class Tuning:
     """Waiting branches that the forks at one depth of a run keep in memory. Past this they are shelved."""
     most_waiting_branches: int = 1_000_000
     """Past this many, a fork's waiting branches count towards its window again."""
+    first_chunk: int = 1
+    """How many branches go to another task list together before any has been timed."""
     wide_fork: int = 100
     """A fork that has begun this many branches keeps the loop busy by itself."""
     held_bytes: int = 8 << 20

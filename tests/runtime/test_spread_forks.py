@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter, defaultdict
 
+import attrs
 import pytest
 
 from asyncflow import (
@@ -28,6 +29,7 @@ from asyncflow import (
 from asyncflow.stores.memory import Memory, MemoryStore
 from asyncflow.testing import VirtualClock, crash_test
 from asyncflow.testing.mortal import MortalStore
+from asyncflow.tuning import DEFAULT
 from tests.support import eventually, forever, reaches
 
 pytestmark = pytest.mark.usefixtures("no_faults")
@@ -362,13 +364,13 @@ async def test_a_chunk_that_new_code_cannot_continue_is_found_by_check_and_freed
 async def test_the_result_is_the_same_whichever_commit_is_lost(m):
     @m.task(task_list="far")
     async def work(number: int) -> int:
-        if number == 25:
+        if number == 2:
             await sleep(60)
             add_branch(work, 100)
         return number
 
     @m.state
     async def main() -> list[int]:
-        return await fork(work, range(30))
+        return await fork(work, range(4))
 
-    assert await crash_test(m) == [*range(30), 100]
+    assert await crash_test(m, tuning=attrs.evolve(DEFAULT, first_chunk=3)) == [*range(4), 100]

@@ -151,7 +151,7 @@ async def added(id, emitted):
 def add_successor(step, item, x):
     if item + step.width < step.total:
         for _ in range(1 + step.identity):
-            add_branch(branch, item + step.width, step.id, x)
+            add_branch(remote_branch if step.remote else branch, item + step.width, step.id, x)
 
 
 @library.task
@@ -174,6 +174,9 @@ async def branch(item, id, x):
     if item in step.bad:
         raise Doomed(item)
     return sealed([item, value])
+
+
+remote_branch = library.task(branch.fn, name="remote_branch", retry=RETRY, task_list="elsewhere")
 
 
 @library.task
@@ -313,7 +316,7 @@ def result_of(outcome):
 async def fork_join(step, x):
     items = {"list": list(range(step.width)), "generator": iter(range(step.width))}.get(step.source)
     joined = fork(
-        branch,
+        remote_branch if step.remote else branch,
         slowly(step, x) if items is None else items,
         step.id,
         x,

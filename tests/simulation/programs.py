@@ -128,7 +128,9 @@ class Program:
         tolerant = use != "quorum" and self._chance(0.25)
         handles = tolerant or use == "quorum"
         bad = [item for item in range(1, total) if handles and self._chance(0.3)]
+        remote = self._chance(0.3)
         return {
+            "remote": remote,
             "use": use,
             "width": width,
             "total": total,
@@ -140,7 +142,7 @@ class Program:
             "identity": self._chance(0.25),
             "adds_by_call": self._chance(0.3),
             "failures": random.choice((0, 0, 0, 1)),
-            "body": self._step(depth - (total > 3), _in_task(within, retried=True, handler=handles)),
+            "body": self._step(depth - (total > 3), _in_task(within, retried=True, handler=handles, remote=remote)),
             "each": self._step(0, within) if use in ("iterate", "leave") and self._chance(0.4) else None,
         }
 

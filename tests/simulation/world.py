@@ -32,6 +32,7 @@ _BOUNDS = {
     "most_waiting": (0, 1),
     "held_bytes": (0,),
     "wide_fork": (1,),
+    "waiting_branches": (0,),
 }
 """Small programs reach these only if they are lowered, so each seed lowers some."""
 
@@ -90,6 +91,7 @@ class World:
         self.loop = VirtualLoop(chance.choice((1e-6, 1e-5, 2e-4)))
         lowered = {name: chance.choice(values) for name, values in _BOUNDS.items() if chance.random() < 0.3}
         self.memory, self.ledger = memory.Memory(mail_limit=lowered.pop("mail_limit", memory.MAIL_LIMIT)), None
+        lowered["first_chunk"] = chance.choice((1, 3, 3))
         self.tuning = Tuning(seized_seconds=1.0, lease_thread=_LeaseThread, **lowered)
         self.weather = SimpleNamespace(
             latency=chance.choice((0, 0.001, 0.005, 0.02)),

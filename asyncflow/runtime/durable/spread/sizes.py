@@ -15,13 +15,12 @@ _MOST_WINDOWS = 16
 
 
 class Sizes:
-    size = 1
     _timed = 0
 
-    def __init__(self, limit: int | None, out: int) -> None:
+    def __init__(self, limit: int | None, out: int, first: int) -> None:
         """`limit` is the fork's, and `out` how many chunks are out already."""
         self._most = _MOST if limit is None else max(1, min(limit // 4, _MOST))
-        self._fitting = _MOST
+        self._fitting, self.size = _MOST, first
         self.allowed = out + _FIRST_CHUNKS
 
     def note(self, ended: int, seconds: float) -> None:

@@ -84,7 +84,9 @@ class Spread:
             return False
         if (lane := self._lanes.get(kind := self._kind(branch))) is None:
             queue = queue_name(self._run.plan.name, signature.task_list or "")
-            lane = self._lanes[kind] = _Lane(queue, Sizes(self._limit, len(self._out)))
+            lane = self._lanes[kind] = _Lane(
+                queue, Sizes(self._limit, len(self._out), self._run.services.tuning.first_chunk)
+            )
         lane.unsent.append(branch)
         return True
 
