@@ -18,7 +18,10 @@ from asyncflow.stores.protocol import Row, Status
 TAG = "\x1f"
 """Joins a label's name and value into a tag. The tag of a parent has no name."""
 MOST_WEIGHED = 10_000
-"""A search goes by its rarest tag. It counts no more runs than this of each, to tell which that is."""
+"""To tell which of several ways reads the fewest runs, no more than this many are counted on each.
+
+A search goes by its rarest tag. Timers that have fallen due are counted, unless it is less work to count the others.
+"""
 MOST_LOOKS = 300
 """The oldest of a backlog is sought among this many priorities, and this many runs that come first in any case."""
 

@@ -100,12 +100,12 @@ async def load_settled(store: str, count: int) -> None:
 
 
 async def load_queued(store: str, count: int) -> None:
-    """A tenth have timers that have fallen due. Half wait for a limit, and the rest are due at once."""
+    """Three tenths have timers that have fallen due, as many wait for a limit, and the rest are due at once."""
     columns = {
         "machine": "machine",
         "status": "case when n % 10 < 6 then 'waiting' else 'running' end",
-        "due": f"case when n % 10 = 0 then {BEGINNING} + n when n % 10 >= 6 then 0 end",
-        "asked": f"case when n % 10 between 1 and 5 then {BEGINNING} + n end",
+        "due": f"case when n % 10 < 3 then {BEGINNING} + n when n % 10 >= 6 then 0 end",
+        "asked": f"case when n % 10 between 3 and 5 then {BEGINNING} + n end",
         "since": f"{BEGINNING} + n",
     }
     await load(store, count, columns)

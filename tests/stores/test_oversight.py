@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from asyncflow.stores.oversight import Filter, Obstacle, Usage
+from asyncflow.stores.oversight import MOST_WEIGHED, Filter, Obstacle, Usage
 from asyncflow.stores.protocol import SUCCESSOR, UNLISTED
 from asyncflow.stores.turns import Ask, Bound, Turns
 from tests.stores.operations import NOW, append, claim, create, ids, land, own, poll, release, row, send
@@ -99,6 +99,16 @@ async def test_the_backlog_is_of_runs_that_are_due_or_wait_for_a_limit(store):
     assert await claim(store, now=NOW + 10) == ["high", "low"]
     await release(store, "low", "running", NOW + 5, due=0.0)
     assert await backlog(store, NOW + 10) == (3, NOW + 5)
+
+
+async def test_timers_are_counted_alike_whether_few_or_many_have_fallen_due(store):
+    await land(store, *[create(str(n), status="waiting", due=NOW + n) for n in range(1, MOST_WEIGHED + 10)])
+    await own(store, "refused")
+    await release(store, "refused", "blocked")
+    await store.enrol(["other"], False)
+    await land(store, send("refused", at=2 * NOW + MOST_WEIGHED, delayed=True, unblock=True))
+    for count in 5, MOST_WEIGHED + 5:
+        assert await backlog(store, NOW + count) == (count, NOW + 1)
 
 
 async def test_a_family_goes_whole_or_not_at_all(store):

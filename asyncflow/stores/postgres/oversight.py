@@ -26,7 +26,7 @@ class PostgresOversight:
         return int(count)
 
     async def tallies(self, now: float) -> list[Tally]:
-        return [Tally(*row) for row in await self._ask("read_tallies", now, MOST_LOOKS)]
+        return [Tally(*row) for row in await self._ask("read_tallies", now, MOST_LOOKS, MOST_WEIGHED)]
 
     async def members(self) -> list[Member]:
         return [Member(*row) for row in await self._ask("members")]

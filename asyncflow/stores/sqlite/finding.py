@@ -8,6 +8,7 @@ import msgspec
 
 from asyncflow.stores.oversight import MOST_LOOKS, MOST_WEIGHED, Filter, Tally
 from asyncflow.stores.protocol import Row
+from asyncflow.stores.sqlite.offers import REFUSED
 from asyncflow.stores.sqlite.schema import ROW
 from asyncflow.stores.sqlite.tallies import BLOCK
 from asyncflow.stores.turns import IN_LINE
@@ -89,12 +90,22 @@ _LINE = f"from all_runs where machine = name and {_CLAIMABLE}"
 _ASKING = "machine = name and asked is not null and owner is null"
 _OVERDUE = "due > 0 and due <= :now"
 _WAITS = f"""exists(select 1 from tickets where run = number and +id <> {IN_LINE} and granted is null)"""
+_FALLEN_DUE = f"""case
+    when exists(select 1 {_LINE} and {_OVERDUE} limit 1 offset {MOST_WEIGHED})
+        and not exists(select 1 {_LINE} and due > :now limit 1 offset {MOST_WEIGHED})
+    then timed - (select count(*) {_LINE} and due > :now) - (
+        select count(*) from all_runs indexed by runs_refused
+        where machine = name and offered in (0, 1) and due > 0 and {REFUSED} and status <> 'blocked'
+    )
+    else (select count(*) {_LINE} and {_OVERDUE}) end"""
 _STANDING = f"""with recursive
     summed as (
-        select machine name, status, sum(runs) runs, sum(queued) queued from tallies where status <> 'purged'
-        group by 1, 2
+        select machine name, status, sum(runs) runs, sum(queued) queued, sum(timed) timed from tallies
+        where status <> 'purged' group by 1, 2
     ),
-    machines as (select distinct name from summed where status in ('running', 'waiting', 'failed')),
+    machines as (
+        select name, sum(timed) timed from summed where status in ('running', 'waiting', 'failed') group by name
+    ),
     levels(name, level, n) as (
         select name, (select max(priority) {_LINE} and due = 0), 1 from machines
         union all select name, (select max(priority) {_LINE} and due = 0 and priority < level), n + 1 from levels
@@ -105,7 +116,7 @@ _STANDING = f"""with recursive
         select machine, status, iif({_WAITS}, updated, null) waits
         from all_runs indexed by runs_owned where owner is not null and status <> 'purged'
     ) group by 1, 2
-    union all select name, null, 0, (select count(*) {_LINE} and {_OVERDUE}) - (
+    union all select name, null, 0, {_FALLEN_DUE} - (
         select count(*) from all_runs indexed by runs_asking_until where {_ASKING} and {_OVERDUE} and +({_CLAIMABLE})
     ), (select min(due) {_LINE} and {_OVERDUE}) from machines
     union all select name, null, 0, 0, (

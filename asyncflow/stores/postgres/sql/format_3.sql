@@ -127,16 +127,16 @@ create table tallies(
     block bigint not null, machine text collate "C" not null, status text not null,
     runs bigint not null, queued bigint not null,
     explained bigint not null,  -- how many have a reason
+    timed bigint not null,  -- how many have a timer
     earliest float8, latest float8
 ) with (fillfactor = 70);
 create unique index tallies_named on tallies(block, brief(machine), status);
 create table tally_changes(
-    number bigint generated always as identity, block bigint not null, updated float8,
-    runs integer not null, queued integer not null, explained integer not null,
+    number bigint generated always as identity primary key, block bigint not null, updated float8,
+    runs integer not null, queued integer not null, explained integer not null, timed integer not null,
     machine text collate "C" not null, status text not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 alter table tallies replica identity full;
-alter table tally_changes replica identity full;
 create type search as (
     machine text, status text, tags text[], since float8, until float8, error text, before bigint, most_weighed integer
 );

@@ -144,41 +144,74 @@ begin
     return oldest;
 end $$;
 
-create or replace function read_tallies(speaks integer, now float8, looks integer)
+-- The number of a machine's claimable runs that are due after one time and by another, counting up to `most`.
+create or replace function due_between(name text, after float8, until float8, most bigint) returns bigint
+language plpgsql stable as $$
+begin
+    return (
+        select count(*) from (
+            select from runs
+            where brief(machine) = brief(name) and due > after and due <= until
+                and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
+            order by due limit most
+        ) few
+    );
+end $$;
+
+-- How many of a machine's `timed` runs have fallen due, leaving out those that are in the backlog for a limit already.
+create or replace function fallen_due(name text, timed bigint, now float8, most integer) returns bigint
+language plpgsql stable as $$
+declare
+    fallen bigint := due_between(name, 0, now, most);
+    later bigint;
+begin
+    if fallen = most then
+        later := due_between(name, now, 'infinity', most);
+        fallen := case when later = most then due_between(name, 0, now, null) else timed - later - (
+            select count(*) from runs
+            where brief(machine) = brief(name) and due > 0
+                and refusers is not null and owner is null and status in ('running', 'waiting', 'failed')
+        ) end;
+    end if;
+    return fallen - (
+        select count(*) from (
+            select refusers, status from runs where brief(machine) = brief(name)
+                and asked is not null and owner is null and due > 0 and due <= now order by due offset 0
+        ) asking where refusers is null and status in ('running', 'waiting', 'failed')
+    );
+end $$;
+
+create or replace function read_tallies(speaks integer, now float8, looks integer, most integer)
 returns table(name text, with_status text, total bigint, backlog bigint, oldest float8) language plpgsql stable as $$
 declare
-    unfinished text[];
+    summed tallies[];
 begin
     perform check_format(speaks);
-    for name, with_status, total, backlog in
-        select machine, status, sum(runs), sum(queued) from all_tallies() group by machine, status
-    loop
-        return next;
-        if with_status in ('running', 'waiting', 'failed') then
-            unfinished := unfinished || name;
-        end if;
-    end loop;
+    summed := array(select t from all_tallies() t);
+    return query select machine::text, status, sum(runs)::bigint, sum(queued)::bigint, null::float8
+        from unnest(summed) group by machine, status;
     return query select machine::text, status, count(*), count(waits), min(waits) from (
         select machine, status,
             (select updated from tickets where run = number and id <> 0 and granted is null limit 1) waits
         from runs where owner is not null offset 0
     ) owned group by machine, status;
-    return query select each_name, null, 0::bigint, overdue.count - (
-            select count(*) from (
-                select refusers, status from runs where brief(machine) = brief(each_name)
-                    and asked is not null and owner is null and due > 0 and due <= now order by due offset 0
-            ) asking where refusers is null and status in ('running', 'waiting', 'failed')
-        ), least(overdue.since, oldest_due(each_name, looks), (
-            select asked from (
-                select asked, status from runs
-                where brief(machine) = brief(each_name) and asked is not null and owner is null order by asked offset 0
-            ) asking where status in ('running', 'waiting', 'failed') limit 1
-        ))
-        from (select distinct unnest(unfinished) each_name) names, lateral (
-            select count(*), min(due) since from runs
-            where brief(machine) = brief(each_name) and due > 0 and due <= now
-                and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
-        ) overdue;
+    return query select each_name, null, 0::bigint, fallen_due(each_name, timed, now, most), least(
+            oldest_due(each_name, looks), (
+                select due from runs
+                where brief(machine) = brief(each_name) and due > 0 and due <= now
+                    and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
+                order by due limit 1
+            ), (
+                select asked from (
+                    select asked, status from runs
+                    where brief(machine) = brief(each_name) and asked is not null and owner is null
+                    order by asked offset 0
+                ) asking where status in ('running', 'waiting', 'failed') limit 1
+            )
+        ) from (
+            select machine::text each_name, sum(timed)::bigint timed from unnest(summed)
+            where status in ('running', 'waiting', 'failed') group by machine
+        ) names;
 end $$;
 
 create or replace function introduce(speaks integer, worker text, said text) returns void language plpgsql as $$

@@ -2,10 +2,15 @@
 --
 -- * A commit never updates a tally, which would make it wait for other commits. It adds rows to `tally_changes`.
 -- * Now and then a commit rolls those up into `tallies`, unless another is doing so. A reader adds the two together.
+-- * The changes are read through their index, as their table does not shrink after a burst.
 
 -- Of a run with no owner, leaving out timers that have fallen due.
 create or replace function is_queued(status text, due float8, asked float8) returns integer language sql immutable as $$
     select (status in ('running', 'waiting', 'failed') and (due <= 0 or asked is not null) is true)::integer
+$$;
+
+create or replace function is_timed(status text, due float8) returns integer language sql immutable as $$
+    select (status in ('running', 'waiting', 'failed') and due > 0 is true)::integer
 $$;
 
 create or replace function tags_of(parent text, labels text) returns text[] language plpgsql immutable as $$
@@ -25,23 +30,25 @@ begin
         return;
     end if;
     with changes as (
-        delete from tally_changes returning *
+        delete from tally_changes where number > 0 returning *
     )
     insert into tallies as t
-    select block, machine, status, sum(runs), sum(queued), sum(explained), min(updated), max(updated)
+    select block, machine, status, sum(runs), sum(queued), sum(explained), sum(timed), min(updated), max(updated)
     from changes group by block, machine, status
     on conflict (block, brief(machine), status) do update set
         runs = t.runs + excluded.runs, queued = t.queued + excluded.queued, explained = t.explained + excluded.explained,
+        timed = t.timed + excluded.timed,
         earliest = least(t.earliest, excluded.earliest), latest = greatest(t.latest, excluded.latest);
     delete from tallies where runs = 0;
 end $$;
 
 create or replace function all_tallies() returns setof tallies language sql stable as $$
     select block, machine, status, sum(runs)::bigint, sum(queued)::bigint, sum(explained)::bigint,
-        min(earliest), max(latest)
+        sum(timed)::bigint, min(earliest), max(latest)
     from (
         select * from tallies
-        union all select block, machine, status, runs, queued, explained, updated, updated from tally_changes
+        union all select block, machine, status, runs, queued, explained, timed, updated, updated
+        from tally_changes where number > 0
     ) parts
     where status <> 'purged' group by block, machine, status having sum(runs) > 0
 $$;
@@ -52,16 +59,16 @@ declare
     rolls boolean := false;
 begin
     if tg_op <> 'INSERT' and old.owner is null then
-        insert into tally_changes(block, machine, status, runs, queued, explained) values (
+        insert into tally_changes(block, machine, status, runs, queued, explained, timed) values (
             old.number / 4096, old.machine, old.status, -1, -is_queued(old.status, old.due, old.asked),
-            -(old.reason is not null)::integer
+            -(old.reason is not null)::integer, -is_timed(old.status, old.due)
         ) returning number into made;
         rolls := made % 8192 = 0;
     end if;
     if tg_op <> 'DELETE' and new.owner is null then
-        insert into tally_changes(block, machine, status, runs, queued, explained, updated) values (
+        insert into tally_changes(block, machine, status, runs, queued, explained, timed, updated) values (
             new.number / 4096, new.machine, new.status, 1, is_queued(new.status, new.due, new.asked),
-            (new.reason is not null)::integer, new.updated
+            (new.reason is not null)::integer, is_timed(new.status, new.due), new.updated
         ) returning number into made;
         rolls := rolls or made % 8192 = 0;
     end if;
@@ -90,5 +97,5 @@ delete from tally_changes;
 delete from tallies;
 insert into tallies
 select number / 4096, machine, status, count(*), sum(is_queued(status, due, asked)), count(reason),
-    min(updated), max(updated)
+    sum(is_timed(status, due)), min(updated), max(updated)
 from runs where owner is null group by 1, 2, 3;
