@@ -38,6 +38,8 @@ class Services:
         self.lease, self.loop_view = Lease(settings.lease, self.store.renew), LoopView(self.loop)
         self.time_limits = TimeLimits(self.loop)
         self.decoding, self.shared = Decoding(self.loop), SharedValues(connection)
+        self.chunk_turn = Slots(1)
+        """Chunks begin in separate turns of the loop, so that commits and other runs get in between."""
         self.window = max(settings.concurrency, self.tuning.window)
         self.context = contextvars.copy_context()
         """What top-level states start from: the context in which the runtime was entered."""

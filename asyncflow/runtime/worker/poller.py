@@ -88,9 +88,12 @@ class Poller:
 
     def tick(self) -> None:
         self._squeeze = self._backlog
+        runs = self._table.runs.values() if self._shares else ()
+        behind = {run.queue.name for run in runs if run.chunk is not None and run.chunk.is_queueing}
         for queue, held in self._held().items():
             # Doubling what is claimed only once a tick leaves the other workers time to take their share.
-            self._shares[queue] = max(_FIRST_SHARE, 2 * held) + self._finished.pop(queue, 0)
+            share = max(_FIRST_SHARE, 2 * held) + self._finished.pop(queue, 0)
+            self._shares[queue] = _FIRST_SHARE if queue in behind else share
         self.poll_soon()
 
     def _held(self, leaving: Collection[str] = ()) -> dict[str, int]:

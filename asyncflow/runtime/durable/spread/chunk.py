@@ -73,7 +73,7 @@ class _Branch(Attempt):
 class Chunk:
     task = None
     tells_when_stirred = False
-    _stepping = _is_slow = _has_news = _is_telling = False
+    _stepping = _waits_its_turn = _is_slow = _has_news = _is_telling = False
     _timer: asyncio.TimerHandle | None = None
     _began: float | None = None
     _anchor: Node | None = None
@@ -106,6 +106,11 @@ class Chunk:
         branches = [branch for branch in run.state.children(node) if branch.status == OPEN]
         self._anchor = next(iter(branches), None)
         self._has_news = self._is_slow = len(branches) < self._barrier.pulled  # a crash may have kept it from telling
+        if len(branches) > 1:
+            self._waits_its_turn = True
+            async with run.services.chunk_turn:
+                await asyncio.sleep(0)
+            self._waits_its_turn = False
         context = run.services.context
         for branch in branches:
             self._running[branch.path] = None
@@ -138,7 +143,7 @@ class Chunk:
         """Whether its branches wait for this worker."""
         member = self._run.scheduler.members.get(next(reversed(self._running), ""))
         is_queued = isinstance(member, _Branch) and member.phase <= QUEUED
-        return is_queued and self._barrier.pulled > 1 and not self._signature.gated
+        return self._waits_its_turn or (is_queued and self._barrier.pulled > 1 and not self._signature.gated)
 
     def _set_timer(self, seconds: float) -> None:
         self.stop()
