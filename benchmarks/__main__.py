@@ -34,6 +34,7 @@ SUITES = (
     "costs",
     "wide",
     "values",
+    "operating",
     "overhead",
 )
 

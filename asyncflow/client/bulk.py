@@ -113,20 +113,28 @@ async def _steer_all(
 async def _delete_all(connection: Connection, selection: Selection) -> AsyncIterator[tuple[int, list[Refusal]]]:
     """What keeps a run may be deleted later, as its parent is. So a refusal stands only once nothing more goes."""
 
-    async def refusals_of(rows: list[tuple[str, str]]) -> list[tuple[str, Refusal]]:
+    async def refusals_of(rows: list[Row]) -> list[tuple[Row, Refusal]]:
         errors = []
         for start in range(0, len(rows), _DELETED_AT_ONCE):
-            errors += await delete(connection, [id for id, _ in rows[start : start + _DELETED_AT_ONCE]])
-        return [(id, Refusal(listed, str(error))) for (id, listed), error in zip(rows, errors, strict=True) if error]
+            errors += await delete(connection, [row.id for row in rows[start : start + _DELETED_AT_ONCE]])
+        return [(row, Refusal(listed_as(row), str(error))) for row, error in zip(rows, errors, strict=True) if error]
 
-    kept: list[tuple[str, Refusal]] = []
+    kept: list[tuple[Row, Refusal]] = []
     gone = 0
     async for rows in pages(connection, selection.filter):
-        refused = await refusals_of([(row.id, listed_as(row)) for row in rows])
-        kept, gone = kept + refused, gone + len(rows) - len(refused)
+        refused = await refusals_of(rows)
+        kept += refused
+        gone += len(rows) - len(refused)
         yield len(rows) - len(refused), []
     while kept and gone:
-        refused = await refusals_of([(id, refusal.id) for id, refusal in kept])
-        kept, gone = refused, len(kept) - len(refused)
-        yield gone, []
+        again, kept, gone = kept, [], 0
+        for start in range(0, len(again), _DELETED_AT_ONCE):
+            some = again[start : start + _DELETED_AT_ONCE]
+            # One that has moved on may match no longer.
+            seqs = {row.id: row.seq for row in await connection.store.get([row.id for row, _ in some])}
+            moved = {row.id: refusal for row, refusal in some if seqs.get(row.id, row.seq) != row.seq}
+            refused = await refusals_of([row for row, _ in some if row.id not in moved])
+            kept += refused
+            gone += (went := len(some) - len(moved) - len(refused))
+            yield went, [*moved.values()]
     yield 0, [refusal for _, refusal in kept]

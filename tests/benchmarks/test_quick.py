@@ -21,6 +21,7 @@ SUITES = [
     "costs",
     "wide",
     "values",
+    "operating",
     "overhead",
 ]
 

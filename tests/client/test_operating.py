@@ -216,6 +216,18 @@ async def test_a_bulk_action_goes_on_past_refusals_and_may_be_repeated(start):
     assert (await listed(runtime, status="cancelled"), await listed(runtime, status="failed")) == (["w"], ["other"])
 
 
+async def test_a_bulk_delete_does_not_come_back_for_a_run_that_has_moved_on():
+    async with Runtime(job := machines(), store="memory://") as runtime:
+        await settled(runtime, job, "", "done")
+        waiting = await settled(runtime, job, "wait", "w")
+        deleting = bulk.act(runtime, "delete", await bulk.select(runtime, until=datetime.now(UTC)))
+        assert (await anext(deleting)).done == 1
+        await waiting.signal("go")
+        await waiting.result()
+        assert [refusal.id async for each in deleting for refusal in each.refusals] == ["w"]
+        assert await listed(runtime) == ["w"]
+
+
 async def test_failures_are_grouped_by_what_they_have_in_common():
     async with Runtime(job := machines(), store="memory://") as runtime:
         for n, what in enumerate(
