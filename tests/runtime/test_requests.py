@@ -10,11 +10,13 @@ from asyncflow import (
     Client,
     EncodingError,
     Event,
+    Machine,
     Request,
     RunFailed,
     RunFinished,
     Runtime,
     again,
+    child,
     publish,
     sleep,
     wait,
@@ -165,6 +167,21 @@ async def test_a_task_on_another_list_publishes_and_replies_for_its_run(start, m
     assert await run.ask(price, Order("a")) == Quote(7)
     await run.result()
     assert await run.read(last) == Order("a")
+
+
+async def test_what_was_asked_can_be_passed_to_a_child_and_to_the_next_round(m):
+    kid = Machine("kid")
+
+    @kid.state
+    async def answer(asked: Asked[Order, Quote]) -> None:
+        await asked.reply(Quote(asked.value.count))
+
+    @m.state
+    async def serve(asked: Asked[Order, Quote] | None = None) -> None:
+        return await child(kid, asked) if asked else again(await wait(price))
+
+    async with Runtime(m, kid, store="memory://") as runtime:
+        assert await (await runtime.start(m)).ask(price, Order("a", 4)) == Quote(4)
 
 
 async def test_a_virtual_clock_skips_as_far_as_the_reply_and_no_further(start, store, m):

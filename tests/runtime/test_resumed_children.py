@@ -113,6 +113,14 @@ async def test_it_is_cancelled_until_a_retry_and_then_goes_on_at_another_worker(
     assert (await run.result(), e.done) == ("SETTLE", ["charge", "reserve", "settle"])
 
 
+async def test_a_child_with_an_id_that_has_cleaned_up_starts_afresh_as_its_successor(start):
+    e, machines = paying("child with an id", in_a_group, "do", retry=Retry(delay=0))
+    runtime = await start(e.machine, *machines, clock=VirtualClock())
+    assert await runtime.run(e.machine, id="x") == await (await runtime.get("payment")).result() == "SETTLE"
+    listed = [(info.id, info.status) async for info in runtime.runs()]
+    assert listed == [("payment", "completed"), ("payment~1", "cancelled"), ("x", "completed")]
+
+
 @in_memory
 async def test_a_child_that_someone_else_cancelled_stays_cancelled(start):
     e, machines = paying("child with an id", lambda e, payment: payment())
