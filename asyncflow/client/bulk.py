@@ -10,9 +10,11 @@ import msgspec
 from asyncflow.client.client import Client
 from asyncflow.client.connection import Connection
 from asyncflow.client.deleting import delete
+from asyncflow.client.repairs import repair
 from asyncflow.client.run import Run
 from asyncflow.client.search import Filters, filter_of, pages
 from asyncflow.client.successors import listed_as
+from asyncflow.core.records import Retried
 from asyncflow.errors import AsyncflowError, RunFinished
 from asyncflow.machine.machine import Machine
 from asyncflow.stores.oversight import Filter
@@ -77,13 +79,13 @@ async def act(
     connection = await client.connection()
 
     async def steer(row: Row) -> None:
-        run: Run[Any] = Run(client.connection, row.id, client.catalogue.by_name.get(row.machine), connection.codec)
+        plan = client.catalogue.by_name.get(row.machine)
         if action == "retry":
-            await run.retry(force=force, rematch=rematch)
+            await repair(connection, row.id, Retried({}, force, rematch), plan, among_many=True)
         elif row.status == "completed":
             raise RunFinished(f"run {listed_as(row)!r} cannot be cancelled: it is completed")
         else:
-            await run.cancel(force=force)
+            await Run[Any](client.connection, row.id, plan, connection.codec).cancel(force=force)
 
     steps = _delete_all(connection, selection) if action == "delete" else _steer_all(connection, selection, steer)
     done = refused = 0

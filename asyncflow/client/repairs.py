@@ -52,8 +52,11 @@ async def append_seized(
     return await connection.committer.submit(append, 0, connection.poll_soon)
 
 
-async def repair(connection: Connection, id: str, record: Repair, plan: Plan | None) -> None:
-    """A request that is refused leaves the run as it was."""
+async def repair(connection: Connection, id: str, record: Repair, plan: Plan | None, among_many: bool = False) -> None:
+    """A request that is refused leaves the run as it was.
+
+    Seizing is a transaction of its own, so `among_many` an idle failed run is not seized, and all can share a commit.
+    """
     verb, name = _VERBS[type(record)], name_of(id)
     await connection.flush(id)
     row = await connection.row(id)
@@ -62,7 +65,7 @@ async def repair(connection: Connection, id: str, record: Repair, plan: Plan | N
     if row.superseded:
         raise RunFinished(f"run {name!r} cannot be {verb}: {_SUCCEEDED}")
     # Nothing is happening to such a run, and it has no mail. Its epoch guards the append as well as seizing it would.
-    is_idle = row.status == "failed" and row.owner is None and row.due is None
+    is_idle = among_many and row.status == "failed" and row.owner is None and row.due is None
     # A cancel that is read after this look is in the history by the time that the run is seized.
     cancels = [] if is_idle or isinstance(record, r.Resumed) else await _unread_cancels(connection, id)
     # One that came too late for a run that completed must not end it once it is rewound.

@@ -30,6 +30,7 @@ from asyncflow.client.grouping import by_error
 from asyncflow.otel import OpenTelemetry
 from asyncflow.testing import VirtualClock
 from asyncflow.tuning import Tuning
+from tests.support.tapped import Tapped
 
 NOON = datetime(2027, 1, 1, 12, tzinfo=UTC)
 
@@ -214,6 +215,20 @@ async def test_a_bulk_action_goes_on_past_refusals_and_may_be_repeated(start):
     assert await finish(runtime, "cancel", status="waiting") == (1, [])
     await (await runtime.get("w")).until_waiting()
     assert (await listed(runtime, status="cancelled"), await listed(runtime, status="failed")) == (["w"], ["other"])
+
+
+async def test_a_bulk_retry_that_is_overtaken_writes_nothing(start, store):
+    runtime = await start(job := machines())
+    run = await settled(runtime, job, "down")
+
+    async def after_a_cancel(_, commit):
+        await run.cancel(force=True)
+        return await commit()
+
+    async with Client(Tapped(store(), commit=after_a_cancel)) as client:
+        assert await finish(client, "retry", status="failed") == (0, [run.id])
+    assert (await run.describe()).status == "cancelled"
+    assert "retried" not in [event.kind async for event in run.history()]
 
 
 async def test_a_bulk_delete_does_not_come_back_for_a_run_that_has_moved_on():
