@@ -49,6 +49,10 @@ class _Branch(Attempt):
     def _should_stand_down(self) -> bool:
         return not self._chunk.lets_begin(self.node) and _is_unbegun(self.node)
 
+    def on_lull(self, is_on: bool) -> None:
+        if is_on:
+            self._chunk.turn_slow()
+
     def withdraw(self) -> None:
         if self.phase is QUEUED and self.task is not None and _is_unbegun(self.node):
             self._is_withdrawn = True
@@ -153,10 +157,14 @@ class Chunk:
         )
 
     def _lapse(self) -> None:
-        self._timer, self._is_slow = None, True
+        self._timer = None
         for path in () if self._signature.gated or self._run.is_rehearsal else self._running:
             if isinstance(branch := self._run.scheduler.members[path], _Branch) and branch.node is not self._anchor:
                 branch.withdraw()
+        self.turn_slow()
+
+    def turn_slow(self) -> None:
+        self._is_slow = True
         self._step_soon()
 
     # Ends.
