@@ -26,11 +26,12 @@ from asyncflow import (
     sleep,
     wait,
 )
+from asyncflow.runtime.durable.spread.spread import Spread
 from asyncflow.stores.memory import Memory, MemoryStore
 from asyncflow.testing import VirtualClock, crash_test
 from asyncflow.testing.mortal import MortalStore
 from asyncflow.tuning import DEFAULT
-from tests.support import eventually, forever, reaches
+from tests.support import eventually, forever, kinds, reaches
 
 pytestmark = pytest.mark.usefixtures("no_faults")
 
@@ -374,3 +375,60 @@ async def test_the_result_is_the_same_whichever_commit_is_lost(m):
         return await fork(work, range(4))
 
     assert await crash_test(m, tuning=attrs.evolve(DEFAULT, first_chunk=3)) == [*range(4), 100]
+
+
+async def test_branches_that_an_earlier_release_gave_runs_of_their_own_go_on_with_those(start, store, m, monkeypatch):
+    keys, is_earlier = Counter(), True
+
+    @m.task
+    async def charge() -> None:
+        keys[current().idempotency_key] += 1
+
+    @m.task(task_list="far")
+    async def work(number: int) -> int:
+        await charge()
+        if is_earlier:
+            await sleep(60)
+        return number
+
+    @m.state
+    async def main() -> int:
+        return sum(await fork(work, range(20), limit=4))
+
+    clock = VirtualClock()
+    with monkeypatch.context() as patched:
+        patched.setattr(Spread, "take", lambda *_: False)
+        async with Runtime(m, store=store(), clock=clock) as runtime:
+            await (await runtime.start(m, id="x")).until_waiting()
+    is_earlier = False
+    run = await (await start(m, clock=clock)).get("x")
+    assert await run.result() == sum(range(20))
+    assert list(keys.values()) == [1] * 20
+    recorded = Counter([kind for kind, _ in await kinds(run)])
+    assert recorded["spawned"] == 4 and recorded["sent"] > 0
+
+
+async def test_a_branch_that_kills_its_worker_comes_to_be_blocked_alone(start, memory, m):
+    @m.task(task_list="far")
+    async def work(number: int) -> None:
+        if number == 3:
+            doomed._commits = 0
+            doomed.died.set()
+            await forever()
+
+    @m.state
+    async def main() -> None:
+        await fork(work, range(8))
+
+    async def is_cornered():
+        reason = (await run.describe()).reason or ""
+        return "7 finished" in reason and "may be what kills the process" in reason
+
+    async def is_over():
+        return doomed.died.is_set() or await is_cornered()
+
+    run = await (await start(m, task_lists=["default"], tuning=attrs.evolve(DEFAULT, first_chunk=8))).start(m)
+    while not await is_cornered():
+        async with Runtime(m, store=(doomed := MortalStore(memory, math.inf)), task_lists=["far"], grace=0):
+            await eventually(is_over)
+    assert [each.row.status for each in chunks(memory)].count("blocked") == 1
