@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -75,7 +76,10 @@ class Session:
         if self._deadline is None:
             return
         if (left := self._deadline - self._loop.time()) > 0:
-            self._watchdog = self._loop.call_later(min(left, _WATCH_SECONDS), self._watch)
+            # In the context of a state that reads the store, it would keep that state's run from parking.
+            self._watchdog = self._loop.call_later(
+                min(left, _WATCH_SECONDS), self._watch, context=contextvars.Context()
+            )
         else:
             self._overdue = True
             self.drop()
