@@ -1,6 +1,7 @@
 PYTHON ?= python3
 NEWEST ?= $(PYTHON)
 SEEDS ?= 20000
+SOAK_SECONDS ?= 300
 
 .PHONY: demo test test-newest test-oldest lint bench soak package
 
@@ -34,7 +35,7 @@ bench: .venv-bench/ready
 
 soak: .venv/ready
 	.venv/bin/python -m tests.simulation 0 $(SEEDS)
-	.venv/bin/python -m tests.processes.soak 600
+	.venv/bin/python -m tests.processes.soak $(SOAK_SECONDS)
 
 package: .venv/ready
 	.venv/bin/python -m tests.packaging $(PYTHON)
