@@ -23,6 +23,8 @@ _PARTICULAR = re.compile(
 )
 """Its group is a number or an id. The number of a status tells errors apart, so it is not one."""
 _COMPARED = 300
+_MOST_RIVALS = 100
+"""A group's filter is chosen to keep out this many of the largest other groups."""
 
 
 @attrs.frozen
@@ -32,7 +34,7 @@ class ErrorGroup:
     summary: str
     """The error, with an ellipsis for each part that differs."""
     error: str
-    """What all of them begin with. As the filter `error`, it finds these runs, and any others that contain it."""
+    """Text that all of them have. As the filter `error`, it finds these runs, and as few others as it can."""
     count: int
     example: str
     """The id of the newest."""
@@ -65,13 +67,31 @@ async def by_error(
         if (grouped := grouped + len(rows)) >= MOST_RUNS:
             total = await connection.store.oversight().count(filter)
             break
-    groups = sorted((_group(*each) for each in alike.items()), key=lambda group: -group.count)
-    return ErrorGroups(groups, grouped, total or grouped)
+    ranked = sorted(alike.items(), key=lambda each: -len(each[1]))
+    rivals = {pattern: (runs[0][0], len(runs)) for pattern, runs in ranked[:_MOST_RIVALS]}
+    return ErrorGroups([_group(pattern, runs, rivals) for pattern, runs in ranked], grouped, total or grouped)
 
 
-def _group(pattern: str, runs: list[tuple[str, Row]]) -> ErrorGroup:
+def _group(pattern: str, runs: list[tuple[str, Row]], rivals: dict[str, tuple[str, int]]) -> ErrorGroup:
+    """`rivals` has, by its pattern, an error of each large group and how many runs that group has."""
+
+    def strays(text: str) -> int:
+        return sum(count for other, (error, count) in rivals.items() if other != pattern and text in error)
+
     errors = list({error for error, _ in runs})
+    summary = shared = errors[0]
+    if len(errors) > 1:
+        # "order 1 is late" and "order 2 is lost" begin alike, so only a later part tells their groups apart.
+        beginning = os.path.commonprefix(errors)  # noqa: RUF071  (these are not paths)
+        summary = _summary(errors)
+        parts = sorted(summary.split("…"), key=len, reverse=True)
+        shared = min(filter(None, [beginning, *parts]), key=strays, default="")
     latest = to_datetime(max(row.updated for _, row in runs))
-    summary = errors[0] if len(errors) == 1 else pattern
-    beginning = os.path.commonprefix(errors)  # noqa: RUF071  (these are not paths)
-    return ErrorGroup(summary, beginning, len(runs), listed_as(runs[0][1]), latest)
+    return ErrorGroup(summary, shared, len(runs), listed_as(runs[0][1]), latest)
+
+
+def _summary(errors: list[str]) -> str:
+    """A number that all of them have in one place, such as a port, stays."""
+    places = zip(*map(_PARTICULAR.findall, errors), strict=False)
+    differs = (len(set(place)) > 1 for place in places)
+    return _PARTICULAR.sub(lambda found: "…" if next(differs, True) else found[0], errors[0])

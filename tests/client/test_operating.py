@@ -257,6 +257,11 @@ async def test_failures_are_grouped_by_what_they_have_in_common():
         ]
         assert [await runtime.count(error=group.error) for group in found.groups] == [3, 1, 1]
 
+        for n in range(2):
+            await settled(runtime, job, f"no order {n} at all", f"late-{n}")
+        groups = (await by_error(runtime)).groups  # two of which begin alike
+        assert [await runtime.count(error=group.error) for group in groups] == [3, 2, 1, 1]
+
 
 async def test_the_backlog_workers_and_limits_are_shown(start, store):
     clock, m = VirtualClock(NOON), Machine("m")
