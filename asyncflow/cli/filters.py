@@ -7,20 +7,16 @@ from typing import Any, get_args
 import click
 
 from asyncflow.cli.command import Body
-from asyncflow.client.labels import check_labels
+from asyncflow.client.labels import parse_labels
 from asyncflow.stores.priorities import HIGHEST, LOWEST
 from asyncflow.stores.protocol import Status
 
 
 def _labels(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for each in given:
-        name, equals, value = each.partition("=")
-        if not equals:
-            raise click.BadParameter(f"{each!r} is not NAME=VALUE")
-        if labels.setdefault(name, value) != value:
-            raise click.BadParameter(f"{name!r} is given two values, and a label has one")
-    return check_labels(labels)
+    try:
+        return parse_labels(given)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _time(context: click.Context, option: click.Parameter, given: str | None) -> datetime | None:

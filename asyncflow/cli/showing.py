@@ -37,6 +37,8 @@ def _print_facts(report: Report) -> None:
         "status": report.status,
         "reason": report.reason,
         "parent": report.parent,
+        "labels": ", ".join(f"{name}={value}" for name, value in report.labels.items()),
+        "priority": str(report.priority or ""),
         "awaits": ", ".join(f"{event} ({type})" if type else event for event, type in report.awaited.items()),
         "started": local(report.created),
         "updated": local(report.updated),

@@ -105,7 +105,7 @@ def _waits_for(state: RunState, node: Node, now: float) -> str | None:
 
 
 def _in_queue(queueing: Queueing) -> str:
-    held = f", which is held by {_listed(queueing.holders)}" if queueing.holders else ""
+    held = f", which is held by {_listed([*map(shown, queueing.holders)])}" if queueing.holders else ""
     return f"the limit {queueing.limit!r}{held}"
 
 

@@ -1,6 +1,6 @@
 """Checking a run's labels, and their form in the store."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -25,6 +25,18 @@ def check_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
             raise ValueError(f"a label's name must not contain '=', which ends it on the command line, but is {name!r}")
         checked[name] = "" if value == "" else _text(value, f"the value of the label {name!r}", LONGEST_VALUE)
     return checked
+
+
+def parse_labels(given: Iterable[str]) -> dict[str, str]:
+    """From `NAME=VALUE`, as people type them."""
+    labels: dict[str, str] = {}
+    for each in given:
+        name, equals, value = each.partition("=")
+        if not equals:
+            raise ValueError(f"the label {each!r} is not NAME=VALUE")
+        if labels.setdefault(name, value) != value:
+            raise ValueError(f"{name!r} is given two values, and a label has one")
+    return check_labels(labels)
 
 
 def _text(text: str, what: str, longest: int) -> str:

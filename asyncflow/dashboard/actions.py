@@ -47,11 +47,43 @@ class Rewind(_Action):
     state: str
 
 
-Action = Signal | Cancel | Retry | Rewind
+class Delete(_Action):
+    pass
+
+
+class _OfSchedule(msgspec.Struct, tag=str.lower, tag_field="action"):
+    name: str
+
+
+class Pause(_OfSchedule):
+    pass
+
+
+class Resume(_OfSchedule):
+    pass
+
+
+class Trigger(_OfSchedule):
+    pass
+
+
+Action = Signal | Cancel | Retry | Rewind | Delete | Pause | Resume | Trigger
 
 
 async def perform(client: Client, inspector: Inspector, action: Action) -> str | None:
-    run: Run[Any] = await client.get(action.id)
+    match action:
+        case Pause():
+            await client.schedule(action.name).pause()
+        case Resume():
+            await client.schedule(action.name).resume()
+        case Trigger():
+            await client.schedule(action.name).trigger()
+        case _:
+            return await _steer(await client.get(action.id), inspector, action)
+    return None
+
+
+async def _steer(run: Run[Any], inspector: Inspector, action: _Action) -> str | None:
     match action:
         case Signal():
             return await _signal(run, inspector, action)
@@ -63,6 +95,8 @@ async def perform(client: Client, inspector: Inspector, action: Action) -> str |
             await run.retry(force=action.force, rematch=action.rematch)
         case Rewind():
             await run.rewind(action.state)
+        case Delete():
+            await run.delete()
     return None
 
 

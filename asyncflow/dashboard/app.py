@@ -1,8 +1,8 @@
 """The routes. A run's id travels in the query or the body, as it may hold anything that a path cannot."""
 
-import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import attrs
 import msgspec
@@ -13,35 +13,24 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from asyncflow.client import fleet
 from asyncflow.client.client import Client
 from asyncflow.client.run import Run
-from asyncflow.client.successors import listed_as
 from asyncflow.codec import MAX_VALUE_BYTES
+from asyncflow.dashboard import bulk, listing
 from asyncflow.dashboard.actions import Action, perform
 from asyncflow.dashboard.guards import SameOrigin
-from asyncflow.errors import AsyncflowError, EncodingError, RunNotFound, StoreError
+from asyncflow.dashboard.wire import CODES, answer, body, query, refusal
+from asyncflow.errors import AsyncflowError, RunNotFound
 from asyncflow.history.events import HistoryEvent
 from asyncflow.inspection.events import KINDS, search
 from asyncflow.inspection.faults import OUTCOMES, Fault
 from asyncflow.inspection.inspector import Inspector
-from asyncflow.inspection.text import cut, preview
-from asyncflow.stores.protocol import Row, Status
+from asyncflow.inspection.text import preview
 
-T = TypeVar("T")
-
-PAGE = 50
 _ROWS = {"faults": 25, "children": 10, "events": 25}
 """Of each list on a run's page."""
 _STATIC = Path(__file__).with_name("static")
-_LISTED = ("number", "machine", "status", "created", "updated", "due")
-_CODES = {RunNotFound: 404, StoreError: 503, EncodingError: 400, ValueError: 400, msgspec.DecodeError: 400}
-
-
-class _Filter(msgspec.Struct):
-    id: str | None = None
-    machine: str | None = None
-    status: Status | None = None
-    before: int | None = None
 
 
 class _View(msgspec.Struct):
@@ -74,28 +63,6 @@ class _Value(msgspec.Struct):
     of: Literal["result", "progress"] = "result"
 
 
-def _json(data: Any, status: int = 200) -> Response:
-    # Starlette's own JSON response cannot encode a lone surrogate.
-    return Response(json.dumps(data), status, media_type="application/json")
-
-
-async def _refusal(request: Request, error: Exception) -> Response:
-    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 409)
-    return _json({"error": str(error), "type": type(error).__name__}, code)
-
-
-def _query(request: Request, shape: type[T]) -> T:
-    given = {name: value for name, value in request.query_params.items() if value}
-    for name in given.keys() & {"before", "after", "seq", "faults", "children", "item"}:
-        if not (given[name].isdecimal() and len(given[name]) < 19):
-            raise ValueError(f"{name} must be a whole number")
-    return msgspec.convert(given, shape, strict=False)
-
-
-def _listed(row: Row) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in _LISTED} | {"id": listed_as(row), "reason": cut(row.reason or "", 300)}
-
-
 def _brief(fault: Fault) -> Fault:
     return attrs.evolve(fault, item=preview(fault.item, 300) if fault.branch else None)
 
@@ -122,34 +89,51 @@ class Dashboard(Starlette):
         routes = [
             Route("/", _page),
             Route("/api/runs", self._runs),
+            Route("/api/counts", self._counts),
+            Route("/api/errors", self._errors),
+            Route("/api/selection", self._selection),
+            Route("/api/backlog", self._backlog),
+            Route("/api/schedules", self._schedules),
             Route("/api/run", self._run),
             Route("/api/history", self._history),
             Route("/api/value", self._value),
             Route("/api/action", self._act, methods=["POST"]),
+            Route("/api/bulk", self._bulk, methods=["POST"]),
             Mount("/static", StaticFiles(directory=_STATIC)),
         ]
-        handlers = dict.fromkeys([AsyncflowError, *_CODES], _refusal)
+        handlers = dict.fromkeys([AsyncflowError, *CODES], refusal)
         super().__init__(routes=routes, middleware=[Middleware(SameOrigin)], exception_handlers=handlers)
 
     async def _runs(self, request: Request) -> Response:
-        wanted = _query(request, _Filter)
-        machine, elsewhere = wanted.machine and wanted.machine.strip(), None
-        if wanted.id is None:
-            rows = await self._inspector.runs(machine or None, wanted.status, wanted.before, PAGE + 1)
-        else:
-            rows = await self._named(wanted.id) or await self._named(wanted.id.strip())
-            if rows and not (wanted.status in (None, rows[0].status) and machine in (None, "", rows[0].machine)):
-                rows, elsewhere = [], _listed(rows[0])
-        return _json({"runs": [_listed(row) for row in rows[:PAGE]], "more": len(rows) > PAGE, "elsewhere": elsewhere})
+        return answer(await listing.runs(self._client, query(request, listing.Page)))
 
-    async def _named(self, id: str) -> list[Row]:
-        try:
-            return [await self._inspector.row(id)] if id else []
-        except RunNotFound:
-            return []
+    async def _counts(self, request: Request) -> Response:
+        return answer(await listing.counts(self._client, query(request, listing.Wanted)))
+
+    async def _errors(self, request: Request) -> Response:
+        return answer(await listing.errors(self._client, query(request, listing.Wanted)))
+
+    async def _selection(self, request: Request) -> Response:
+        return answer(msgspec.to_builtins(await bulk.count(self._client, query(request, listing.Wanted))))
+
+    async def _bulk(self, request: Request) -> Response:
+        return await bulk.carry_out(self._client, await body(request, bulk.Order))
+
+    async def _backlog(self, request: Request) -> Response:
+        client = self._client
+        parts: dict[str, Sequence[Any]] = {
+            "machines": await client.stats(),
+            "limits": await fleet.limits(await client.connection()),
+            "workers": await client.workers(),
+        }
+        return answer({name: [attrs.asdict(each, recurse=False) for each in found] for name, found in parts.items()})
+
+    async def _schedules(self, request: Request) -> Response:
+        found, now = await self._client.schedules(), (await self._client.connection()).clock.time()
+        return answer({"schedules": [attrs.asdict(each) for each in found], "now": now})
 
     async def _run(self, request: Request) -> Response:
-        view, inspector = _query(request, _View), self._inspector
+        view, inspector = query(request, _View), self._inspector
         report, selected = await inspector.report(view.id), view.state and await inspector.state(view.id, view.state)
         faults = await inspector.faults(view.id, view.faults, _ROWS["faults"])
         parts = {
@@ -157,21 +141,21 @@ class Dashboard(Starlette):
             "children": attrs.asdict(await inspector.children(view.id, view.children, _ROWS["children"])),
             "selected": attrs.asdict(selected) if selected else None,
         }
-        return _json(attrs.asdict(report) | parts | {"outcomes": OUTCOMES, "kinds": KINDS, "rows": _ROWS})
+        return answer(attrs.asdict(report) | parts | {"outcomes": OUTCOMES, "kinds": KINDS, "rows": _ROWS})
 
     async def _history(self, request: Request) -> Response:
         """A page of events: those just `after` one, or else just `before` one, or the newest."""
-        wanted = _query(request, _Search)
+        wanted = query(request, _Search)
         run: Run[Any] = await self._client.get(wanted.id)
         backwards = wanted.after is None
         state = wanted.state and wanted.state.strip()
         found = await search(
             run, wanted.before if backwards else wanted.after, backwards, _ROWS["events"], state or None, wanted.kind
         )
-        return _json({"events": [*map(_event, found.events)], "oldest": found.oldest, "newest": found.newest})
+        return answer({"events": [*map(_event, found.events)], "oldest": found.oldest, "newest": found.newest})
 
     async def _value(self, request: Request) -> Response:
-        value = await self._in_full(_query(request, _Value))
+        value = await self._in_full(query(request, _Value))
         return Response(preview(value, MAX_VALUE_BYTES, indent=True), media_type="text/plain")
 
     async def _in_full(self, wanted: _Value) -> Any:
@@ -192,8 +176,4 @@ class Dashboard(Starlette):
         return await (inspector.result(id) if wanted.of == "result" else inspector.progress(id))
 
     async def _act(self, request: Request) -> Response:
-        # No form can send this type, so it also stops other sites in a browser that does not name the origin.
-        if request.headers.get("content-type", "").partition(";")[0] != "application/json":
-            return _json({"error": "the body must be application/json"}, 415)
-        action: Action = msgspec.json.decode(await request.body(), type=Action)
-        return _json({"notice": await perform(self._client, self._inspector, action)})
+        return answer({"notice": await perform(self._client, self._inspector, await body(request, Action))})

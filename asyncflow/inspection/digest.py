@@ -62,6 +62,8 @@ class Digest:
         """Those whose calls have ended, by id."""
         self.lacks_caught = state.seq > 0
         """Whether the history may have caught errors that are not kept here."""
+        self.queued: frozenset[str] = frozenset()
+        """The paths of some nodes that wait for a limit, which only the store knows."""
         self._ended_as: dict[str, str] = {}
         self._steps: dict[str, dict[str, Node]] = {}
         self._earlier: Counter[tuple[str, int]] = Counter()
@@ -76,6 +78,9 @@ class Digest:
                 self._note_child(node)
         for node in sorted([node for node in state.nodes.values() if node.status == FAILED], key=lambda n: n.settled):
             self._note_failure(node)
+
+    def note_queued(self, paths: Iterable[str]) -> None:
+        self.queued = frozenset(paths)
 
     async def catch_up(self, reader: Reader, last: int) -> None:
         state = self.state

@@ -76,16 +76,17 @@ def shown(data: bytes, codec: Codec) -> str:
     return preview(codec.plain(data), _VALUE_CHARACTERS, indent=True)
 
 
-def _status(state: RunState, node: Node, now: float) -> str:
+def _status(digest: Digest, node: Node, now: float) -> str:
+    state = digest.state
     if node.status == s.PENDING and state.cancelled:
         return "cancelled"
     if node.status != s.OPEN:
         return _STATUSES[node.status]
     if state.nodes.get(node.path) is not node or is_dormant(state, node, now):
         return "cancelled"
-    if node.kind in (s.WAIT, s.CHILD) or (node.due or 0) > now:
+    if node.kind in (s.WAIT, s.CHILD) or (node.due or 0) > now or node.path in digest.queued:
         return "waiting"
-    beneath = (_status(state, child, now) for child in state.children(node) if child.status == s.OPEN)
+    beneath = (_status(digest, child, now) for child in state.children(node) if child.status == s.OPEN)
     return "waiting" if next(beneath, None) == "waiting" and "running" not in beneath else "running"
 
 
@@ -103,7 +104,7 @@ def step_of(digest: Digest, node: Node, now: float) -> Step:
     if node.kind == s.WAIT:
         name = " or ".join(node.needs) or ("reply" if "reply:" in node.path[len(node.parent) :] else "timer")
     began, ended = digest.time(node.added), digest.time(node.settled)
-    status = _status(digest.state, node, now)
+    status = _status(digest, node, now)
     child = digest.child_id(node, status == "cancelled") if is_child_run(node) else None
     return Step(show(name), _KINDS[node.kind], status, began, ended, _tally(digest, node), child, node.settled or None)
 
@@ -114,7 +115,7 @@ def _fired(state: RunState, node: Node) -> int:
 
 def state_box(digest: Digest, node: Node, codec: Codec, now: float) -> Box:
     state = digest.state
-    box = Box(node.path, "state", _status(state, node, now), seq=node.settled or None, task=node.task)
+    box = Box(node.path, "state", _status(digest, node, now), seq=node.settled or None, task=node.task)
     box.output, box.earlier = node.output, digest.earlier_steps(node)
     if node.status != s.PENDING:
         box.began, box.ended = digest.time(_fired(state, node)), digest.time(node.settled)
@@ -127,7 +128,7 @@ def state_box(digest: Digest, node: Node, codec: Codec, now: float) -> Box:
 
 def _group_box(digest: Digest, nodes: list[Node], now: float) -> Box:
     state = digest.state
-    counts = Counter([_status(state, node, now) for node in nodes])
+    counts = Counter([_status(digest, node, now) for node in nodes])
     running, done = counts["running"] + counts["waiting"], counts["completed"] + counts["skipped"]
     box = Box(nodes[0].task, "group", next(status for status in _URGENCY if counts[status]), task=nodes[0].task)
     box.tally = Tally(done, counts["failed"], running, len(nodes), True)

@@ -24,9 +24,10 @@ from asyncflow.inspection.children import ChildList, Children
 from asyncflow.inspection.digest import Digest
 from asyncflow.inspection.faults import FaultList, Faults
 from asyncflow.inspection.graph import Box, Step, state_box, step_of
-from asyncflow.inspection.report import Outside, Report, awaited_events, report_of, some_awaited
+from asyncflow.inspection.report import AwaitedLimit, Outside, Report, awaited_events, report_of, some_awaited
 from asyncflow.inspection.text import preview
-from asyncflow.stores.protocol import FINAL, UNLISTED, Row, Status
+from asyncflow.stores.protocol import FINAL, UNLISTED, Row
+from asyncflow.stores.turns import Queueing
 
 REMEMBERED = 8
 _RESULT_CHARACTERS = 4000
@@ -64,10 +65,6 @@ class Inspector:
         self._connect, self._catalogue = client.connection, client.catalogue
         self._memory = functools.lru_cache(REMEMBERED)(lambda id: _Memory())
 
-    async def runs(self, machine: str | None, status: Status | None, before: int | None, limit: int) -> list[Row]:
-        machine = machine and check_name(machine, "a machine's name")
-        return await (await self._connect()).store.scan(machine, status, before, limit)
-
     async def row(self, id: str) -> Row:
         return await (await self._connect()).find(check_name(id, "a run's id"))
 
@@ -83,7 +80,9 @@ class Inspector:
             connection, row, digest, now = look.connection, look.row, look.digest, look.now
             unread = await connection.store.inbox(row.id, MOST_STATES)
             plan, blocked = await connection.sole_plan(row), await connection.blocked_beneath(row)
-            basis = row, status_now(row, now), [mail.id for mail in unread], plan, blocked
+            queueing = await connection.queueing(row)
+            digest.note_queued(each.path for each in queueing)
+            basis = row, status_now(row, now), [mail.id for mail in unread], plan, blocked, queueing
             if look.memory.report is None or look.memory.report[0] != basis:
                 outside = Outside(
                     await self._types(look),
@@ -94,10 +93,11 @@ class Inspector:
                     any(UNLISTED in each.machine for each in blocked),
                     await _listed_as(connection, digest.state.parent),
                     await _published(connection, row),
+                    await _limits(connection, queueing),
                 )
 
                 def make() -> Report:
-                    description = describe(row, digest.state, unread, plan, now, blocked)
+                    description = describe(row, digest.state, unread, plan, now, blocked, queueing)
                     return report_of(digest, description, outside, connection.codec, now)
 
                 report = await asyncio.to_thread(make)
@@ -184,6 +184,15 @@ async def _published(connection: Connection, row: Row) -> dict[str, bytes]:
 async def _listed_as(connection: Connection, id: str | None) -> str | None:
     rows = await connection.store.get([id]) if id else []
     return listed_as(rows[0]) if rows else id and shown(id)
+
+
+async def _limits(connection: Connection, queueing: list[Queueing]) -> list[AwaitedLimit]:
+    ids = {id for each in queueing for id in each.holders}
+    listed = {row.id: listed_as(row) for row in await connection.store.get(ids)} if ids else {}
+    holders: dict[str, dict[str, None]] = {}
+    for each in queueing:  # several calls may wait for one limit, under different keys
+        holders.setdefault(each.limit, {}).update((listed[id], None) for id in each.holders if id in listed)
+    return [AwaitedLimit(name, [*runs]) for name, runs in holders.items()]
 
 
 async def _unlink_absent(connection: Connection, steps: list[Step]) -> None:

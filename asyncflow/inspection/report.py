@@ -19,6 +19,13 @@ _MOST_EVENTS = 20
 
 
 @attrs.frozen
+class AwaitedLimit:
+    name: str
+    holders: list[str]
+    """Some of the runs that have its places. None do if it is the rate that is waited for."""
+
+
+@attrs.frozen
 class Report:
     id: str
     machine: str
@@ -28,7 +35,10 @@ class Report:
     updated: float
     events: int
     parent: str | None
+    labels: dict[str, str]
+    priority: int
     states: tuple[StateInfo, ...]
+    limits: list[AwaitedLimit]
     awaited: dict[str, str]
     """Some of the events that it waits for from outside, each with its type where that is known."""
     cancelling: bool
@@ -56,6 +66,7 @@ class Outside:
     has_blocked_task: bool
     parent: str | None
     published: dict[str, bytes]
+    limits: list[AwaitedLimit]
 
 
 def awaited_events(state: RunState) -> Iterator[str]:
@@ -84,7 +95,10 @@ def report_of(digest: Digest, description: Description, outside: Outside, codec:
         description.updated.timestamp(),
         state.seq,
         outside.parent,
+        description.labels,
+        description.priority,
         description.states,
+        outside.limits,
         outside.awaited,
         cancelling,
         can_retry,

@@ -10,6 +10,9 @@ from playwright.async_api import async_playwright, expect
 
 in_browser = pytest.mark.asyncio(loop_factories=["asyncio"])
 
+OFF_SCREEN = """() => [...document.querySelectorAll("td, .badge, summary, input, select, button, nav a")]
+    .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)"""
+
 _QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -46,3 +49,15 @@ async def served(app):
         finally:
             server.should_exit = True
             await serving
+
+
+async def press(page, name):
+    await page.get_by_role("button", name=name, exact=True).click()
+
+
+async def tab_to(page, locator):
+    for _ in range(60):
+        await page.keyboard.press("Tab")
+        if await locator.evaluate("element => element === document.activeElement"):
+            return
+    pytest.fail(f"the keyboard does not reach {locator}")

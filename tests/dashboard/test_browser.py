@@ -7,12 +7,8 @@ from playwright.async_api import expect
 from asyncflow import RunFailed
 from tests.cli.flows import NASTY
 from tests.cli.terminal import ORDER, Terminal
-from tests.dashboard.browser import in_browser, open_page, served
+from tests.dashboard.browser import OFF_SCREEN, in_browser, open_page, press, served, tab_to
 from tests.dashboard.machines import budding, echo, failed_catalogue, failing, lossy, wide
-
-
-async def press(page, name):
-    await page.get_by_role("button", name=name, exact=True).click()
 
 
 @pytest.fixture
@@ -77,7 +73,7 @@ async def test_mounted_under_a_prefix(runtime, address):
         page.on("request", lambda request: requested.append(request.url))
         await page.goto(address)
         await expect(page.locator("td.id")).to_have_count(2)
-        await page.get_by_role("link", name="failed", exact=True).click()
+        await page.get_by_role("link", name="failed 1", exact=True).click()
         await expect(page.locator("td.id")).to_have_count(1)
 
         await page.locator("td.id a").click()
@@ -108,14 +104,6 @@ async def test_mounted_under_a_prefix(runtime, address):
         await press(page, "Cancel the run")
         await expect(page.locator(".headline .badge")).to_have_text("cancelled")
         assert all(url.startswith(address) for url in requested)
-
-
-async def tab_to(page, locator):
-    for _ in range(60):
-        await page.keyboard.press("Tab")
-        if await locator.evaluate("element => element === document.activeElement"):
-            return
-    pytest.fail(f"the keyboard does not reach {locator}")
 
 
 async def back_returns_to_the_same_place(page, address):
@@ -197,13 +185,11 @@ async def a_frozen_server_is_noticed(page, address):
 
 
 async def nothing_is_off_a_phone(page, address):
-    overflowing = """() => [...document.querySelectorAll("td, .badge, summary, input, select, button")]
-        .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)"""
     await page.set_viewport_size({"width": 360, "height": 740})
     for place, part in ("status=failed", "td.id"), ("run=docs", ".kind"):
         await page.goto(f"{address}/#{place}")
         await expect(page.locator(part).first).to_be_visible()
-        assert await page.evaluate(overflowing) == []
+        assert await page.evaluate(OFF_SCREEN) == []
 
 
 @in_browser

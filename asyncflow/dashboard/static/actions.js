@@ -2,6 +2,7 @@
 
 import { ask, choice } from "./dialog.js";
 import { fill, h } from "./dom.js";
+import { listLink } from "./filters.js";
 
 export function signal({ id, awaited }, done) {
   const types = new Map(Object.entries(awaited));
@@ -54,4 +55,10 @@ export function retry({ id, status, needs_force }, done) {
 export function rewind({ id }, state, done) {
   const body = h("p", {}, h("code", {}, state), " and everything downstream of it run afresh, and repeat their effects.");
   ask({ title: "Rewind this run?", verb: "Rewind the run", body, request: { action: "rewind", id, state }, done });
+}
+
+export function remove({ id, machine }, refresh) {
+  const body = h("p", {}, "All that is stored of the run and of its descendants is removed, and its id is free again. This cannot be undone.");
+  const done = (isGone) => (isGone ? location.replace(listLink({ machine })) : refresh());
+  ask({ title: "Delete this run?", verb: "Delete the run", body, request: { action: "delete", id }, done, isGrave: true });
 }

@@ -2,6 +2,7 @@
 
 import { runLink } from "./api.js";
 import { h } from "./dom.js";
+import { listLink } from "./filters.js";
 import { counted } from "./format.js";
 import { reasonCell } from "./list.js";
 import { badge, card, pager, table } from "./parts.js";
@@ -14,8 +15,8 @@ const row = (child) =>
     reasonCell(child.status ? child : { reason: "it has not begun, or has been purged" }),
     h("td.name.soft", { "data-label": "from" }, h("span", {}, child.state)));
 
-export const children = (list, rows, turn) =>
+export const children = (id, list, rows, turn) =>
   list.total > 0 &&
-  card("Children", h("small", {}, counted(list.total, "run")),
+  card("Children", h("small", {}, counted(list.total, "run"), " · ", h("a", { href: listLink({ parent: id }) }, "Filter or act on them")),
     h("div.scroll", {}, table("runs", ["Run", "Machine", "Status", "Reason", "Started by"], list.entries.map(row))),
     pager(list, rows, turn));

@@ -7,21 +7,22 @@ import { button } from "./parts.js";
 export const choice = (name, text, checked = false) =>
   h("label.choice", {}, h("input", { type: "checkbox", name, checked }), h("span", {}, text));
 
-const answers = (form) =>
+export const answers = (form) =>
   Object.fromEntries([...form.querySelectorAll("[name]")].map((field) =>
     [field.name, field.type === "checkbox" ? field.checked : field.value]));
 
-/** The named fields of `body` are added to `request`. `refused` hears of each refusal, and `done` of every answer. */
-export function ask({ title, verb, body, request, done, refused }) {
+/** The named fields of `body` are added to `request`. `refused` hears of each refusal, and `done` of every answer, with whether it worked. */
+export function ask({ title, verb, body, request, done, refused, isGrave }) {
   const [refusal, notice] = [h("p.bad", { role: "alert" }), h("p", { role: "status" })];
-  const [close, submit] = [button("Close", () => dialog.close()), h("button.primary", {}, verb)];
+  const [close, submit] = [button("Close", () => dialog.close()), h(isGrave ? "button.grave" : "button.primary", {}, verb)];
   const onsubmit = async (event) => {
     event.preventDefault();
     if (submit.ariaDisabled) return;
     submit.ariaDisabled = "true";
     fill(refusal);
+    let answer;
     try {
-      const answer = await act({ ...request, ...answers(event.target) });
+      answer = await act({ ...request, ...answers(event.target) });
       if (!answer.notice) return dialog.close();
       fill(notice, answer.notice);
       close.focus();
@@ -30,7 +31,7 @@ export function ask({ title, verb, body, request, done, refused }) {
       refused?.(error);
       submit.ariaDisabled = null;
     } finally {
-      done();
+      done(Boolean(answer));
     }
   };
   const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() },

@@ -3,7 +3,7 @@
 import * as actions from "./actions.js";
 import { runLink } from "./api.js";
 import { h } from "./dom.js";
-import { listLink } from "./filters.js";
+import { labelLinks, listLink } from "./filters.js";
 import { moment } from "./format.js";
 import { badge, button, dot } from "./parts.js";
 
@@ -23,15 +23,22 @@ export function heading(run, refresh) {
         h("a", { href: listLink({ machine: run.machine }) }, run.machine),
         h("span", {}, "started ", moment(run.created)),
         hasEnded(run) && h("span", {}, `${run.status} `, moment(run.updated)),
-        run.parent && h("span", {}, "child of ", h("a", { href: runLink(run.parent) }, run.parent)))),
+        run.parent && h("span", {}, "child of ", h("a", { href: runLink(run.parent) }, run.parent)),
+        run.priority !== 0 && h("span", {}, `priority ${run.priority}`)),
+      labelLinks(run.labels, {})),
     h("div.actions", {},
       offer("Signal", actions.signal, isFinal),
       offer("Retry", actions.retry, !run.can_retry),
-      run.cancelling ? offer("Force cancel", actions.force) : offer("Cancel", actions.cancel, isFinal)),
+      run.cancelling ? offer("Force cancel", actions.force) : offer("Cancel", actions.cancel, isFinal),
+      offer("Delete", actions.remove, !hasEnded(run))),
   ];
 }
 
-export function reasons(status, reason, states) {
+const queue = ({ name, holders }) =>
+  h("p.queue", { key: name }, "Limit ", h("a", { href: "#page=backlog" }, name),
+    holders.length > 0 && [" · held by ", holders.map((id, index) => [index > 0 && ", ", h("a", { href: runLink(id) }, id)])]);
+
+export function reasons(status, reason, states, limits) {
   if (!reason && !states.length) return null;
   const line = (state) =>
     h("li", { key: state.name }, dot(state.status), h("code", {}, state.name), " ",
@@ -39,6 +46,7 @@ export function reasons(status, reason, states) {
   return h("section.reason", { "data-status": status, "aria-label": "Reason" },
     h("h2", {}, HEADLINES[status] ?? "Worth knowing"),
     h("p", {}, reason),
+    limits.map(queue),
     states.length > 0 &&
       h("details", {}, h("summary", {}, "Unfinished states"), h("ul", {}, states.map(line)),
         h("small", {}, `At most ${MOST_STATES} are listed, with a few branches of each fork. The history has them all.`)));

@@ -8,6 +8,8 @@ export const card = (title, extra, ...body) =>
 
 export const badge = (status) => h("span.badge", { "data-status": status }, status);
 
+export const empty = (...words) => h("p.empty", {}, words);
+
 export const dot = (status) => h("span.dot", { "data-status": status, role: "img", "aria-label": status });
 
 /** On a narrow screen each row becomes a block, which the style of `name` lays out. */

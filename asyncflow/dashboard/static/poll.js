@@ -5,6 +5,8 @@ import { moment } from "./format.js";
 
 const POLL_MILLISECONDS = 1000;
 const SLOW_MILLISECONDS = 4000;
+const SELDOM_TIMES = 20;
+const SELDOM_MILLISECONDS = 30_000;
 
 /** Call `refresh` now and then regularly, one call at a time, until the visit ends. Gives a way to call it early. */
 export function poll({ signal, drawn }, refresh) {
@@ -49,4 +51,19 @@ export function poll({ signal, drawn }, refresh) {
     wanted = true;
     wake?.();
   };
+}
+
+/** For what may cost the server much: `read` is called again only after many times as long as it took, or on `forget()`. */
+export function seldom(read) {
+  let last, due = 0;
+  const reading = async () => {
+    const began = performance.now();
+    if (began < due) return last;
+    const mine = (due = began);
+    last = await read();
+    if (due === mine) due = began + Math.min(SELDOM_TIMES * (performance.now() - began), SELDOM_MILLISECONDS);
+    return last;
+  };
+  reading.forget = () => (due = 0);
+  return reading;
 }

@@ -34,7 +34,7 @@ export function runPage({ run: id }, visit) {
   const why = region("div", reasons);
   const faults = region("div", (run) => errors(run, turn("faults"), history.search));
   const graph = graphCard(select, history.search);
-  const offspring = region("div", (list, rows) => children(list, rows, turn("children")));
+  const offspring = region("div", (list, rows) => children(id, list, rows, turn("children")));
   const lanes = region("div.timeline", (...data) => timeline(...data, history.search), { tabindex: 0 });
   const span = region("small", duration);
   const shown = region("div", (run, box) => values(run, box, refresh, history.search));
@@ -43,7 +43,7 @@ export function runPage({ run: id }, visit) {
     const end = hasEnded(run) ? run.updated : Math.max(run.updated, Date.now() / 1000);
     const selected = chosen && [run.selected, ...run.graph].find(isChosen);
     top.show(run);
-    why.show(run.status, run.reason, run.states);
+    why.show(run.status, run.reason, run.states, run.limits);
     faults.show(run);
     graph.show(run.graph, run.undrawn, selected);
     offspring.show(run.children, run.rows.children);
@@ -52,7 +52,7 @@ export function runPage({ run: id }, visit) {
     shown.show(run, selected);
   }
 
-  const page = h("div.run", {}, h("p.empty", {}, "Reading the run…"));
+  const page = h("div.stack.run", {}, h("p.empty", {}, "Reading the run…"));
   const refresh = poll(visit, async () => {
     try {
       run = await get("run", { id, ...starts, state: chosen?.kind === "state" && chosen.name });
