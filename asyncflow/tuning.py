@@ -36,7 +36,7 @@ class Tuning:
     """Between looks at a waiting run that could not park."""
     window: int = 1000
     """The least number of branches that a fork with no `limit` keeps in progress."""
-    waiting_branches: int = 10_000
+    waiting_branches: int = 5000
     """Waiting branches that the forks at one depth of a run keep in memory. Past this they are shelved."""
     most_waiting_branches: int = 1_000_000
     """Past this many, a fork's waiting branches count towards its window again."""

@@ -131,9 +131,9 @@ class Join:
 
     def _step(self) -> None:
         self._stepping = False
-        run, source, barrier, halted = self._run, self._source, self._barrier, self._is_halted()
-        if self._settled or run.has_left:
+        if self._settled or self._run.has_left:
             return
+        run, source, barrier, halted = self._run, self._source, self._barrier, self._is_halted()
         if not self._limit:
             self._windows.favour_if_free(self)
             self._windows.shelve_if_crowded()
@@ -322,3 +322,7 @@ class Join:
             self._spread.stop()
         if self._source.calls is not None:
             self._source.calls.stop()
+        # Each of these refers back to it, which would keep a wide run's state in memory beside that of its next claim.
+        self._windows.leave(self)
+        self._consumer = self._shelf = self._spread = None
+        del self._source

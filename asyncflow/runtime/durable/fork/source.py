@@ -171,7 +171,7 @@ class Source(Scope):
         self._has_ended = True
         if self.calls is not None or self.node.last_call:
             await self.open_calls().drain(for_good=self._stopped)
-        self.is_reading = False
+        self.is_reading, self.task = False, None  # whose context refers to this
         self._join.step_soon()
 
     async def _read_all(self, given: Given) -> None:

@@ -22,6 +22,7 @@ _BUDGET_SECONDS = 0.1
 """From the beginning of its first branch."""
 _PATIENCE_SECONDS = 1.0
 """How long it waits for that."""
+_MOST_COMPANY = 16
 
 
 def _is_unbegun(node: Node) -> bool:
@@ -206,7 +207,11 @@ class Chunk:
             return 0, 0.0
         if not self._deadline:
             return 1, _PATIENCE_SECONDS
-        return self._ended or 1, (self._ended_at if not self._running else time.monotonic()) - self._began
+        seconds = (self._ended_at if not self._running else time.monotonic()) - self._began
+        if self._signature.gated or self._run.state.seq > self._node.added + self._ended:
+            # They waited for the store, while the worker was busy with others. Smaller chunks would only add to that.
+            seconds /= max(1, min(self._run.services.active_runs(), _MOST_COMPANY))
+        return self._ended or 1, seconds
 
     async def _tell(self) -> None:
         run = self._run

@@ -38,12 +38,12 @@ class Collector(ChildRun):
         closed: Callable[[Node, list[Node]], None],
     ) -> None:
         """`yielded` is given one of the chunk's branches, and those handed back. `closed` gets those still open."""
-        super().__init__(source.run, node, lambda node, _: closed(node, list(self._open.values())))
         self._source, self._join, self._branch_ended, self._yielded = source, source.node, ended, yielded
         self._barrier, self._prefix = barrier_of(self._join), self._join.path + BRANCH
         self._chunk, nodes = self._barrier.chunks[node.path], source.run.state.nodes
         branches = {key: nodes.get(self._prefix + key) for key, is_out in self._chunk.branches.items() if is_out}
-        self._open = {key: branch for key, branch in branches.items() if branch and branch.status == OPEN}
+        self._open = open = {key: branch for key, branch in branches.items() if branch and branch.status == OPEN}
+        super().__init__(source.run, node, lambda node, _: closed(node, list(open.values())))
         self._first = next(iter(self._open.values()), None)
         self._there = f"{CHUNK}{CALL}{self._join.path.rpartition(CALL)[2]}"
         """The path of the join in the chunk's run."""
