@@ -12,6 +12,15 @@ import asyncflow
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAM = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
+NOTEBOOK = """
+import ast, asyncio
+
+names = {"__name__": "__main__"}
+with asyncio.Runner() as kernel:
+    for cell in open("program.py").read().split("# %%"):
+        if awaiting := eval(compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names):
+            kernel.run(awaiting)
+"""
 
 
 @pytest.mark.parametrize(
@@ -24,7 +33,8 @@ PROGRAM = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M |
 )
 def test_a_program_runs_and_prints_what_the_page_shows(program, output, tmp_path):
     (tmp_path / "program.py").write_text(program)
-    done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    arguments = ["-c", NOTEBOOK] if program.startswith("# %%") else ["program.py"]
+    done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     assert not output or done.stdout == output
 

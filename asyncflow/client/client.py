@@ -77,6 +77,10 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
+    async def open(self) -> Self:
+        """Open it where no `async with` block can span its use, as in a notebook. `aclose()` closes it."""
+        return await self.__aenter__()
+
     async def aclose(self) -> None:
         if self._connection is not None and not self._connection.loop.is_closed():
             self._check_loop(self._connection.loop)
