@@ -132,6 +132,10 @@ def _unfinished(state: RunState, now: float, queues: Mapping[str, Queueing]) -> 
                 for child in state.children(node)
                 if child.status == OPEN or (child.kind == BRANCH and child.failure)
             ]
+            if node.barrier and (chunks := [state.nodes[path] for path in node.barrier.chunks]):
+                # Only a chunk's own run knows how its branches stand.
+                beneath = [each for each in beneath if each.status != OPEN or each.children]
+                beneath += [chunk for chunk in chunks if chunk.status == OPEN]
             waits_for = _waits_for(state, node, now)
             if node.path in queues:
                 beneath, waits_for = [], _in_queue(queues[node.path])

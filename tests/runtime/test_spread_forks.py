@@ -432,3 +432,20 @@ async def test_a_branch_that_kills_its_worker_comes_to_be_blocked_alone(start, m
         async with Runtime(m, store=(doomed := MortalStore(memory, math.inf)), task_lists=["far"], grace=0):
             await eventually(is_over)
     assert [each.row.status for each in chunks(memory)].count("blocked") == 1
+
+
+async def test_a_fork_waits_visibly_for_a_list_that_nobody_serves(start, m):
+    @m.task(task_list="far")
+    async def work(number: int) -> int:
+        return number
+
+    @m.state
+    async def main() -> list[int]:
+        return await fork(work, range(3))
+
+    run = await (await start(m, task_lists=["default"])).start(m)
+    reason = (await reaches(run, "waiting")).reason
+    assert "a worker on the task list 'far'" in reason
+    assert "is running" not in reason
+    await start(m, task_lists=["far"])
+    assert await run.result() == [0, 1, 2]
