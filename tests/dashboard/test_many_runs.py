@@ -98,6 +98,25 @@ async def test_only_what_was_counted_is_deleted(runtime, http, filters, kept):
     assert {info.id async for info in runtime.runs()} == kept
 
 
+async def test_a_reader_who_leaves_stops_the_work_between_two_steps(runtime, http):
+    await fail(runtime, 1100)
+    unsent, has_left = [json.dumps(await order_for(http, "delete", status="failed")).encode()], asyncio.Event()
+
+    async def receive():
+        if unsent:
+            return {"type": "http.request", "body": unsent.pop()}
+        await has_left.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        if message.get("body"):
+            has_left.set()
+
+    headers = [(b"content-type", b"application/json")]
+    await Dashboard(runtime)({"type": "http", "method": "POST", "path": "/api/bulk", "headers": headers}, receive, send)
+    assert await runtime.count() in (600, 100)
+
+
 async def test_a_report_names_the_limit_and_its_holders(runtime):
     await queue_for_a_chair(runtime)
     report = await Inspector(runtime).report("second")  # which `asyncflow show` prints
@@ -145,6 +164,9 @@ async def filters_add_up_and_what_is_left_is_listed(page, address):
     await expect(page.locator("td.tags")).to_have_text([f"tenant={MARKUP}"] * 10)
 
     await press(page, "Delete all")
+    await page.route("**/api/bulk", lambda route: route.fulfill(status=403, body="Look only."), times=1)
+    await press(page, "Delete 10 runs")
+    await expect(page.get_by_role("dialog", name="Delete 10 runs?")).to_contain_text("Look only.")
     await page.get_by_role("button", name="Delete 10 runs").dblclick()
     dialog = page.get_by_role("dialog", name="Finished, but 2 runs were left")
     await expect(dialog.get_by_role("listitem").get_by_role("link")).to_have_text(["offspring", "live"])

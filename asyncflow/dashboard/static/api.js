@@ -13,7 +13,7 @@ export const runLink = (id) => `#${query({ run: id })}`;
 
 export const valueLink = (id, which) => `api/value?${query({ id, ...which })}`;
 
-const refusal = ({ error, type }) => Object.assign(new Error(error), { type });
+const refusal = ({ error, type, status }) => Object.assign(new Error(error), { type, status });
 
 function unanswered() {
   throw new Error("The server does not answer.");
@@ -27,7 +27,7 @@ async function request(address, type, options) {
   const is = (type) => response.headers.get("content-type")?.startsWith(type);
   if (response.ok && is(type)) return response;
   const said = is(JSON_TYPE) ? await response.json() : { error: (await response.text()).slice(0, 200) };
-  throw refusal({ ...said, error: said.error || `The server answered ${response.status}.` });
+  throw refusal({ ...said, status: response.status, error: said.error || `The server answered ${response.status}.` });
 }
 
 const posting = (body) => ({ method: "POST", headers: { "content-type": JSON_TYPE }, body: JSON.stringify(body) });

@@ -62,7 +62,7 @@ async function open(action, filters, changed) {
   const form = region("form", ({ phase, trouble, done, refused, total, start }) => {
     const hasBegun = !["counting", "asking"].includes(phase);
     const titles = {
-      counting: "Counting the runs…",
+      counting: trouble ? "The runs could not be counted" : "Counting the runs…",
       asking: total ? `${verb} ${counted(total, "run")}?` : "No run matches any more",
       working: `Working: ${number(done + refused)} of ${number(total)}`,
       finished: refused ? `Finished, but ${counted(refused, "run")} ${refused === 1 ? "was" : "were"} left` : "Finished",
@@ -95,7 +95,7 @@ async function open(action, filters, changed) {
     const order = { action, filters, counted: selection, ...answers(form) };
     const stay = (event) => event.preventDefault(); // the work stops if the page goes
     addEventListener("beforeunload", stay);
-    show({ phase: "working" });
+    show({ phase: "working", trouble: "" });
     form.querySelector("footer:last-child button").focus();
     try {
       for await (const { refusals: more, ...progress } of actOnAll(order, stop.signal)) {
@@ -104,7 +104,8 @@ async function open(action, filters, changed) {
       }
       show({ phase: "finished" });
     } catch (error) {
-      show({ phase: "stopped", trouble: stop.signal.aborted ? "" : error.message });
+      const hasNotBegun = error.status < 500;
+      show({ phase: hasNotBegun ? "asking" : "stopped", trouble: stop.signal.aborted ? "" : error.message });
     }
     removeEventListener("beforeunload", stay);
     changed();
