@@ -198,7 +198,7 @@ class Again:
 
 
 def again(*args: Any, after: Duration | datetime | None = None) -> Never:
-    """Return this to commit the state's growth, forget its calls, and run it with new arguments."""
+    """Return this to end a round: commit what it added and emitted, forget its calls, and run with new arguments."""
     if after is not None:
         moment(after, 0.0, "after")
     return Again(args, after)  # type: ignore[misc]  # Never fits every return annotation
