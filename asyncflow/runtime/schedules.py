@@ -172,7 +172,8 @@ class Ticker:
         [facts] = await facts_of(connection, self.name) or [await self._define(connection)]
         tick, previous = planned[0], facts.last_ticks_run or planned[1]
         if not _is_tick(facts, tick):
-            return  # whoever changed the cron line has begun another chain
+            # Whoever changed the cron line may have counted on this chain, if the tick before had not yet ended.
+            return await self._plan(next(facts.ticks(max(tick, to_datetime(facts.handled))), None), previous)
         unwanted = now if facts.paused else None if facts.resumed is None else to_datetime(facts.resumed)
         if self.schedule.catch_up != "all":
             tick = _latest(facts, tick, now)

@@ -17,6 +17,7 @@ from asyncflow import (
     wait,
 )
 from asyncflow.testing import VirtualClock
+from tests.support.tapped import Tapped
 
 NEW_YORK = ZoneInfo("America/New_York")
 NEW_YEAR = datetime(2027, 1, 1, 0, 30, tzinfo=UTC)
@@ -134,6 +135,24 @@ async def test_a_named_schedule_follows_the_cron_line_of_the_last_runtime_to_ope
     assert hours(log) == ["x 01:00", "x 02:00", "x 03:00"]
     await runtime.schedule("s").delete()
     assert await runtime.schedules() == []
+
+
+async def test_a_schedule_goes_on_when_its_cron_line_changes_in_the_middle_of_a_tick(start, store):
+    clock, log = VirtualClock(NEW_YEAR), []
+    m, newer = ticking(clock, log), []
+
+    async def deploy_as_the_run_is_started(operations, commit):
+        if not newer and any(each.id.startswith("s@") for each in operations):
+            # The tick has read the old line, and is a tick of the new one too.
+            behind = VirtualClock(clock.now() - timedelta(seconds=1))
+            newer.append(await start(m, clock=behind, schedules=[Schedule(m, "0 * * * *", "x", name="s")]))
+            await newer[0].aclose()
+        return await commit()
+
+    tapped = Tapped(store(), commit=deploy_as_the_run_is_started)
+    await start(m, store=tapped, clock=clock, schedules=[Schedule(m, "0,20 * * * *", "x", name="s")])
+    await clock.advance(2 * 3600)
+    assert hours(log) == ["x 01:00", "x 02:00"]
 
 
 @pytest.mark.parametrize(("had_fired", "fired"), [(False, ["x 01:30", "x 02:00"]), (True, ["old 01:30", "x 02:00"])])
