@@ -8,11 +8,11 @@ import contextlib
 import json
 from collections import Counter, defaultdict
 
-from asyncflow import current
+from asyncflow import RunNotFound, current
 from asyncflow.core import records as r
 from asyncflow.core.excerpts import Excerpted, has_excerpts
 from asyncflow.core.names import BRANCH, CALL, show
-from asyncflow.stores.protocol import Append, Create, Send
+from asyncflow.stores.protocol import ENDED, FINAL, UNLISTED, Append, Create, Send, name_of
 
 QUARANTINED = "its worker died"
 
@@ -25,7 +25,11 @@ def _here():
 class Book:
     """One run's stored history, and what follows from it."""
 
+    id = machine = parent = status = None
+    created_at = ended_at = removed_at = None
     was_blocked = False
+    idle_epoch = None
+    """Of a failed run that nobody has taken since. A repair may append under it."""
 
     def __init__(self):
         self.records = []
@@ -48,6 +52,14 @@ class Book:
     def count(self, kind):
         return sum(type(record) is kind for record in self.records)
 
+    @property
+    def is_removed(self):
+        return self.removed_at is not None
+
+    @property
+    def failure(self):
+        return self.records[-1].failure.type if self.status == "failed" else None
+
 
 class Ledger:
     mended = False
@@ -56,10 +68,14 @@ class Ledger:
     """Whether anything has begun afresh, and so may have new idempotency keys."""
     dropped = False
     """Whether work has been dropped without its clean-up, by a rewind or a forced cancel."""
+    send_signal = None
 
-    def __init__(self, send_signal, on_choice):
+    def __init__(self, view, on_choice):
         self.books, self.violations = defaultdict(Book), []
-        self._send_signal, self._on_choice = send_signal, on_choice
+        self._view, self._on_choice = view, on_choice
+        self._replaced, self._starts, self._messages = [], {}, set()
+        self.may_refuse = set()
+        """The machines of which workers have differing code."""
         self._outcomes = defaultdict(list)
         self._work_of, self._key_of, self._finished = {}, {}, set()
         self._holders, self._tried = defaultdict(dict), set()
@@ -70,34 +86,114 @@ class Ledger:
         if not condition:
             self.violations.append(violation)
 
+    def all_books(self):
+        """Also those of removed runs, whose ids may have been used again."""
+        return [*self._replaced, *[book for book in self.books.values() if book.records]]
+
+    def rows(self):
+        return self._view.get([id for id, book in self.books.items() if book.records and not book.is_removed])
+
+    # From users.
+
+    @contextlib.contextmanager
+    def start(self):
+        """A start that is repeated after its run has gone makes a new one, so nothing is removed during one."""
+        self._starts[me := object()] = asyncio.get_running_loop().process
+        try:
+            yield
+        finally:
+            del self._starts[me]
+
+    def starting(self):
+        return any(not process.dead for process in self._starts.values())
+
+    @contextlib.contextmanager
+    def unless_absent(self, id):
+        was_stored = bool(self.books[id].records)
+        try:
+            yield
+        except RunNotFound:
+            assert not was_stored or self.books[id].is_removed, f"run {id} was not found"
+
     # From the store.
 
     def granted(self, id, store, epoch):
-        self.books[id].grant = store, epoch
+        self.books[id].grant, self.books[id].idle_epoch = (store, epoch), None
 
     def accepted(self, store, operation, now):
-        id, book = operation.id, self.books[operation.id]
+        """Gives each operation that this came to, with its records."""
         if type(operation) is Send:
-            record = r.decode(operation.body)
-            if type(record) is r.Signalled and not book.signals[record.value]:
-                book.unread.setdefault(record.value, (record.event, now))
-            return
+            self._sent(operation, now)
+            return [(operation, [r.decode(operation.body)])]
         if type(operation) is Create:
-            self.demand(not book.records, f"run {id} was created twice")
-            book.grant = (store, operation.epoch) if operation.owned else None
+            self._created(store, operation, now)
         else:
-            fresh = book.grant == (store, operation.epoch) and operation.seq == len(book.records)
-            self.demand(fresh, f"a stale write to run {id} was accepted")
-            if operation.status == "blocked":
-                book.was_blocked = True
-                self.demand(QUARANTINED in operation.reason, f"run {id} was blocked: {operation.reason}")
-            if operation.release:
-                book.grant = None
+            self._appended(store, operation)
+        id, book = operation.id, self.books[operation.id]
+        book.status, before = operation.status, len(book.records)
+        book.ended_at = (book.ended_at or now) if book.status in FINAL else None
         for batch in operation.batches if type(operation) is Append else [operation.batch]:
             book.bodies[batch.seq] = batch.body
             for record in book.records_of(batch):
                 book.records.append(record)
                 self._note(id, book, record)
+        told = [(operation, book.records[before:])]
+        if type(operation) is Create:
+            for message in operation.messages:
+                told += self.accepted(store, message, now)
+        elif operation.status == "completed":
+            book.status, successor = self._view.row(id).status, operation.successor
+            if successor and self._view.read(successor.id, 1, 1, False)[:1] == [successor.batch]:
+                told += self.accepted(store, successor, now)
+        return told
+
+    def _sent(self, operation, now):
+        record, book = r.decode(operation.body), self.books[operation.id]
+        if operation.is_message:  # its key may be known to an earlier run
+            if operation.key in self._messages:
+                return
+            self._messages.add(operation.key)
+        if type(record) is r.Signalled and not book.signals[record.value]:
+            book.unread.setdefault(record.value, (record.event, now))
+
+    def _created(self, store, operation, now):
+        if self.books[id := operation.id].is_removed:
+            self._replaced.append(self.books.pop(id))
+        self.demand(not self.books[id].records, f"run {id} was created twice")
+        kin = [book for book in self.books.values() if book.records and name_of(book.id) == name_of(id)]
+        going = [book.id for book in kin if not book.is_removed and book.status not in FINAL]
+        self.demand(not going, f"run {id} was created while {going} had not finished")
+        book = self.books[id]
+        book.id, book.machine, book.parent, book.created_at = id, operation.machine, operation.watcher, now
+        book.grant = (store, operation.epoch) if operation.owned else None
+
+    def _appended(self, store, operation):
+        id, book = operation.id, self.books[operation.id]
+        may_append = book.grant == (store, operation.epoch) or book.idle_epoch == operation.epoch
+        self.demand(may_append and operation.seq == len(book.records), f"a stale write to run {id} was accepted")
+        book.idle_epoch = operation.epoch + 1 if operation.release and operation.status == "failed" else None
+        if operation.status == "blocked":
+            book.was_blocked = True
+            expected = QUARANTINED in operation.reason or book.machine.partition(UNLISTED)[0] in self.may_refuse
+            self.demand(expected, f"run {id} was blocked: {operation.reason}")
+        if operation.release:
+            book.grant = None
+
+    def removed(self, rows, now, retention):
+        """With no retention, they were deleted."""
+        for row in rows:
+            self.reset |= row.parent is None  # its id may be used again
+            book = self.books[row.id]
+            book.grant, book.removed_at = None, now
+        for row in rows:
+            may_go = ENDED if retention is None or UNLISTED in row.machine else FINAL
+            self.demand(row.status in may_go, f"run {row.id} was removed while it was {row.status}")
+            self.demand(retention is None or row.updated <= now - retention, f"run {row.id} was removed too soon")
+            parent = self.books.get(row.parent)
+            needed = parent and not parent.is_removed and parent.status not in FINAL and UNLISTED not in row.machine
+            self.demand(not needed, f"run {row.id} was removed before its parent had finished")
+            # A failed run has not had its clean-up.
+            self.dropped |= row.status == "failed" and retention is None
 
     def _note(self, id, book, record):
         match record:
@@ -153,17 +249,23 @@ class Ledger:
         other = self._work_of.setdefault(_here(), work)
         self.demand(other == work, f"{work} has the key of {other}")
         self.demand(self._key_of.setdefault(work, key) == key or self.reset, f"the key of {work} changed")
-        store = asyncio.get_running_loop().process.store
+        self.executes()
+
+    def executes(self):
+        (id, key), store = _here(), asyncio.get_running_loop().process.store
         self.demand(store.holds_its_lease(), f"{current().state} began on a worker whose lease had run out")
-        if key in self.books[id := _here()[0]].keys:
-            # A worker that has lost the run cannot know what has finished since.
-            self.demand(not store.knows_that_it_owns(id), f"{current().state} of run {id} ran after it had finished")
+        if key in self.books[id].keys:
+            self.demand(not self.is_owner(), f"{current().state} of run {id} ran after it had finished")
+
+    def is_owner(self):
+        """Whether the calling task's worker still has its run. If not, it cannot know what has happened since."""
+        return asyncio.get_running_loop().process.store.knows_that_it_owns(_here()[0])
 
     @contextlib.contextmanager
     def holding(self, key, places):
         """A call counts for as long as its worker lives and still has the run, as it had when the call began."""
         process, id, holders, me = asyncio.get_running_loop().process, _here()[0], self._holders[key], object()
-        if process.store.knows_that_it_owns(id):
+        if self.is_owner():
             holders[me] = process, self.books[id], self.books[id].grant, current().state
         inside = [name for process, book, grant, name in holders.values() if not process.dead and book.grant == grant]
         self.demand(len(inside) <= places, f"the limit {key} was exceeded, by {inside}")
@@ -176,6 +278,9 @@ class Ledger:
         is_first = _here() not in self._tried
         self._tried.add(_here())
         return is_first
+
+    def has_finished(self, id, task, step, args=()):
+        return (id, task, step, args) in self._finished
 
     def needs_finished(self, task, step, args):
         work = (current().run_id, task, step, args)
@@ -199,7 +304,7 @@ class Ledger:
     def wants(self, step, x):
         if (place := (_here(), step.id, x)) not in self._wanted:
             self._wanted.add(place)
-            self._send_signal(current().run_id, step.events)
+            self.send_signal(current().run_id, step.events)
 
     def woke(self, step, x, value):
         if value != "late":

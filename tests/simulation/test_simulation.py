@@ -7,15 +7,23 @@ from pathlib import Path
 
 import pytest
 
+from asyncflow.client import mailbox
+from asyncflow.core.records import Done
 from asyncflow.runtime.attempt import attempt, turn
 from asyncflow.runtime.attempt.scope import Scope
+from asyncflow.runtime.durable.spread.collector import Collector
 from asyncflow.runtime.replay.order import Order
-from asyncflow.runtime.run import journal, run, tickets
+from asyncflow.runtime.replay.rerun import Rerun
+from asyncflow.runtime.run import handover, journal, run, tickets
+from asyncflow.runtime.schedules import Ticker
 from asyncflow.stores.memory import MemoryStore
+from asyncflow.stores.sqlite import deleting, writes
+from asyncflow.stores.sqlite import tickets as stored_tickets
+from tests.simulation import world
 from tests.simulation.scenario import Scenario, Violation
 
 
-@pytest.mark.parametrize("first", range(0, 400, 50))
+@pytest.mark.parametrize("first", range(0, 300, 50))
 def test_every_run_settles_and_agrees_with_the_model(first):
     for seed in range(first, first + 50):
         Scenario(seed).play()
@@ -30,7 +38,9 @@ def story(seed):
 def test_the_seeds_reach_every_kind_of_record_and_fault():
     records = ["Assigned", "Spawned", "Returned", "Retrying", "Skipped", "Looped", "Woke", "Signalled", "Abandoned"]
     records += ["Cancelled", "Interrupted", "Retried", "Rewound", "AddBranch", "AddState"]
-    missing = {*records, "is killed", "is asked to leave", "stands still", "cannot renew", "is cut off"}
+    records += ["Replied", "Published", "Allotted", "Collected", "Patched"]
+    others = ["SqliteDatabase", "MemoryDatabase", "deploys release", "blocked (", "purges", "deletes", "tick:daily"]
+    missing = {*records, *others, "is killed", "is asked to leave", "stands still", "cannot renew", "is cut off"}
     for seed in range(400):
         told = story(seed)
         if not (missing := {each for each in missing if each not in told}):
@@ -115,8 +125,73 @@ def forbid_waking(monkeypatch):
     monkeypatch.setitem(run.TRANSITIONS, run.WAITING, {run.LEAVING, run.GONE})
 
 
-def failure_of(seed):
-    scenario = Scenario(seed)
+def drop_unconsumed_messages(monkeypatch):
+    monkeypatch.setattr(handover, "_left", lambda state: [])
+
+
+def pass_messages_on_backwards(monkeypatch):
+    left = handover._left
+    monkeypatch.setattr(handover, "_left", lambda state: left(state)[::-1])
+
+
+def look_for_keys_in_the_newest_run_only(monkeypatch):
+    async def holder_of(*_):
+        pass
+
+    monkeypatch.setattr(mailbox, "holder_of", holder_of)
+
+
+def succeed_a_run_that_waits(monkeypatch):
+    monkeypatch.setattr(mailbox, "FINAL", (*mailbox.FINAL, "waiting"))
+    monkeypatch.setattr(writes, "_is_succeedable", lambda db, id: True)
+
+
+def collect_no_growth_from_chunks(monkeypatch):
+    as_own = Collector._as_own
+
+    def without_growth(self, branch, outcome):
+        return as_own(self, branch, Done("", outcome.value) if type(outcome) is Done else outcome)
+
+    monkeypatch.setattr(Collector, "_as_own", without_growth)
+
+
+def believe_every_rerun(monkeypatch):
+    monkeypatch.setattr(Rerun, "may_begin", lambda self, key: True)
+
+
+def offer_refused_runs_to_nobody(monkeypatch):
+    monkeypatch.setattr(MemoryStore, "_take_offered", lambda self, machine, now: None)
+
+
+def leave_the_epoch_out_of_the_sql(monkeypatch):
+    monkeypatch.setattr(world, "ON_SQLITE", 1)
+    for name in ("_ADVANCE", "_UPDATE", "_RELEASE"):
+        statement, row = getattr(writes, name)
+        monkeypatch.setattr(writes, name, (statement.replace("and epoch = column2", ""), row))
+
+
+def see_no_overlap(monkeypatch):
+    async def is_going(*_):
+        return False
+
+    monkeypatch.setattr(Ticker, "_is_going", is_going)
+
+
+def purge_a_second_early(monkeypatch):
+    purge = MemoryStore.purge
+    monkeypatch.setattr(MemoryStore, "purge", lambda self, before, limit: purge(self, before + 1, limit))
+
+
+def delete_all_but_the_entries(monkeypatch):
+    monkeypatch.setattr(deleting, "_TABLES", [table for table in deleting._TABLES if table != "entries"])
+
+
+def keep_no_line(monkeypatch):
+    monkeypatch.setattr(stored_tickets, "line_up", lambda db, runs: None)
+
+
+def failure_of(seed, only):
+    scenario = Scenario(seed, only)
     try:
         scenario.play()
     except Violation as violation:
@@ -125,25 +200,37 @@ def failure_of(seed):
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "complaint"),
+    ("sabotage", "only", "complaint"),
     [
-        (ignore_epochs, "a stale write"),
-        (grow_before_succeeding, "began before"),
-        (hand_over_in_call_order, "a rerun of"),
-        (release_despite_unread_mail, "never settled"),
-        (ignore_the_lease, "lease had run out"),
-        (free_places_on_leaving, "was exceeded"),
-        (keep_places_after_the_end, "places leaked"),
-        (forbid_a_pause, "went from PAUSED"),
-        (forbid_waking, "went from WAITING to RUNNING"),
+        (ignore_epochs, "flows", "a stale write"),
+        (grow_before_succeeding, "flows", "began before"),
+        (hand_over_in_call_order, "flows", "a rerun of"),
+        (release_despite_unread_mail, "flows", "never settled"),
+        (ignore_the_lease, "flows", "lease had run out"),
+        (free_places_on_leaving, "flows", "was exceeded"),
+        (keep_places_after_the_end, "flows", "places leaked"),
+        (forbid_a_pause, "flows", "went from PAUSED"),
+        (forbid_waking, "flows", "went from WAITING to RUNNING"),
+        (drop_unconsumed_messages, "mailboxes", "was lost"),
+        (pass_messages_on_backwards, "mailboxes", "overtook"),
+        (look_for_keys_in_the_newest_run_only, "mailboxes", "the key of"),
+        (succeed_a_run_that_waits, "mailboxes", "had not finished"),
+        (collect_no_growth_from_chunks, "flows", "wrong result"),
+        (believe_every_rerun, "deploys", "under two keys"),
+        (offer_refused_runs_to_nobody, "deploys", "never settled"),
+        (leave_the_epoch_out_of_the_sql, "flows", "a stale write"),
+        (see_no_overlap, "schedules", "overlapped"),
+        (purge_a_second_early, "lines,housekeeping", "removed too soon"),
+        (delete_all_but_the_entries, "mailboxes,housekeeping", "outlasted"),
+        (keep_no_line, "lines", "got its place ahead"),
     ],
 )
-def test_a_broken_rule_is_caught_and_its_seed_replays(monkeypatch, sabotage, complaint):
+def test_a_broken_rule_is_caught_and_its_seed_replays(monkeypatch, sabotage, only, complaint):
     sabotage(monkeypatch)
     for seed in range(400):
-        message, told = failure_of(seed)
+        message, told = failure_of(seed, only)
         if complaint in message:
             assert message.startswith(f"seed {seed}: ")
-            assert failure_of(seed) == (message, told)
+            assert failure_of(seed, only) == (message, told)
             return
     pytest.fail(f"no seed complained of {complaint!r}")

@@ -9,17 +9,20 @@ import warnings
 from types import SimpleNamespace
 from unittest import mock
 
-from asyncflow import Runtime
+from asyncflow import Runtime, StoreError
 from asyncflow.runtime.attempt import attempt
 from asyncflow.runtime.run import run
-from asyncflow.stores import memory
+from asyncflow.stores.protocol import MAIL_LIMIT
+from asyncflow.stores.sqlite import claims
 from asyncflow.tuning import Tuning
+from tests.simulation.databases import MemoryDatabase, SqliteDatabase
 from tests.simulation.ledger import Ledger
 from tests.simulation.loop import Process, VirtualLoop
-from tests.simulation.store import FaultyStore
+from tests.simulation.store import FaultyStore, View
 
 LEASE = 0.3
-_EPOCH = 1_800_000_000
+ON_SQLITE = 0.3
+"""The share of the seeds."""
 
 _BOUNDS = {
     "checkpoint_records": (3, 10),
@@ -33,6 +36,7 @@ _BOUNDS = {
     "held_bytes": (0,),
     "wide_fork": (1,),
     "waiting_branches": (0,),
+    "purge_rows": (1, 3),
 }
 """Small programs reach these only if they are lowered, so each seed lowers some."""
 
@@ -84,13 +88,18 @@ class _Faults(logging.Handler):
 
 
 class World:
-    over = False
+    over = is_healed = False
+    retention = None
+    _epoch = 1_800_000_000
 
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         self.loop = VirtualLoop(chance.choice((1e-6, 1e-5, 2e-4)))
         lowered = {name: chance.choice(values) for name, values in _BOUNDS.items() if chance.random() < 0.3}
-        self.memory, self.ledger = memory.Memory(mail_limit=lowered.pop("mail_limit", memory.MAIL_LIMIT)), None
+        self._mail_limit = lowered.pop("mail_limit", MAIL_LIMIT)
+        self.database = SqliteDatabase() if chance.random() < ON_SQLITE else MemoryDatabase(self._mail_limit)
+        self.view = View(self.database.connect(self.loop.outside))
+        self.ledger = Ledger(self.view, self.ambush)
         lowered["first_chunk"] = chance.choice((1, 3, 3))
         self.tuning = Tuning(seized_seconds=1.0, lease_thread=_LeaseThread, **lowered)
         self.weather = SimpleNamespace(
@@ -101,11 +110,17 @@ class World:
             crashes=chance.choice((0, 0.01, 0.04, 0.1)),
             ambushes=chance.choice((0, 0, 0.1, 0.5)),
         )
-        self.machines, self.resources = (), {}
-        self.processes, self.workers, self.trace = [], [], []
+        self.workloads, self.processes, self.workers, self.trace = [], [], [], []
+
+    def __str__(self):
+        return f"{type(self.database).__name__} {self.weather}"
 
     def wall_time(self):
-        return _EPOCH + self.loop.now
+        return self._epoch + self.loop.now
+
+    def skip(self, seconds):
+        """Before anything has happened: begin that much later in the day."""
+        self._epoch += seconds
 
     def note(self, who, what):
         self.trace.append((self.loop.now, who, what))
@@ -123,6 +138,7 @@ class World:
             mock.patch("time.time_ns", lambda: int(self.wall_time() * 1e9)),
             mock.patch("os.urandom", chance.randbytes),
             mock.patch("random.random", chance.random),
+            mock.patch.object(claims, "MAIL_LIMIT", self._mail_limit),
             mock.patch.object(attempt.Attempt, "phase", _CheckedPhase(self, attempt.TRANSITIONS), create=True),
             mock.patch.object(run.OwnedRun, "phase", _CheckedPhase(self, run.TRANSITIONS), create=True),
             mock.patch.multiple(logger, handlers=[_Faults(self)], propagate=False),
@@ -142,6 +158,7 @@ class World:
                     self.loop.unwind(self.processes)
                     gc.collect(0)
                 self.loop.close()
+                self.database.close()
 
     def connect(self, name):
         process = Process(f"{name}{len(self.processes)}")
@@ -152,7 +169,7 @@ class World:
     def spawn(self, process, function, *args):
         async def reporting():
             try:
-                await function(*args)
+                return await function(*args)
             except Exception as error:
                 logging.getLogger("asyncflow").error("%s raised", function.__name__, exc_info=error)
 
@@ -161,8 +178,10 @@ class World:
 
     # Workers, and what befalls them.
 
-    def hire(self, delay=0.0):
+    def hire(self, delay=0.0, **traits):
+        """`traits` are for the workloads to go by."""
         worker = self.connect("worker")
+        worker.traits = traits
         worker.leaving = asyncio.Event()
         self.workers.append(worker)
         worker.life = self.spawn(worker, self._serve, worker, delay)
@@ -171,20 +190,27 @@ class World:
         await asyncio.sleep(delay)
         chance = self.random
         worker.concurrency = chance.choice((1, 2, 3, 1000))
-        options = {"park_after": chance.choice((0, 0, 0.1, 9999)), "grace": chance.choice((0, 0.05, 1))}
-        self.note(worker.name, f"starts with concurrency {worker.concurrency} and {options}")
-        resources = {Ledger: self.ledger, **self.resources}
-        async with Runtime(
-            *self.machines,
+        worker.options = {"park_after": chance.choice((0, 0, 0.1, 9999)), "grace": chance.choice((0, 0.05, 1))}
+        worker.resources = {Ledger: self.ledger}
+        machines = [machine for workload in self.workloads for machine in workload.equip(worker)]
+        shown = {name: value for name, value in worker.options.items() if name != "schedules"}
+        self.note(worker.name, f"starts with concurrency {worker.concurrency} and {shown | worker.traits}")
+        runtime = Runtime(
+            *machines,
             store=worker.store,
             lease=LEASE,
             concurrency=worker.concurrency,
-            resources=resources,
+            resources=worker.resources,
             tuning=self.tuning,
-            **options,
-        ) as worker.client:
-            await worker.leaving.wait()
-            worker.client = None
+            **worker.options,
+        )
+        while not worker.leaving.is_set():
+            try:
+                async with runtime as worker.client:
+                    await worker.leaving.wait()
+                    worker.client = None
+            except StoreError:  # as it opened
+                await asyncio.sleep(0.05)
 
     def _replace(self, worker):
         self.workers.remove(worker)
@@ -234,4 +260,5 @@ class World:
 
     def heal(self):
         self.note("world", "heals")
+        self.is_healed = True
         self.weather.stalls = self.weather.errors = self.weather.crashes = self.weather.ambushes = 0
