@@ -27,7 +27,7 @@ from asyncflow.waiting import resolve
 _RECORD_BYTES = 256 << 10
 _TURN = 1000
 """Items to take before letting the loop turn."""
-_SHARED_TURN = 64
+_SHARED_TURN = 32
 """The same beside other runs, each step of which takes several turns."""
 
 
