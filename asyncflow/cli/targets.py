@@ -49,7 +49,9 @@ def _blamed_on(what: str) -> Iterator[None]:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
         frames = [frame for frame in frames if frame.filename.startswith(sys.path[0] + os.sep)]
         place = f" ({os.path.relpath(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
-        raise click.UsageError(f"cannot load {what!r}: {type(error).__name__}: {error}{place}") from None
+        is_script = isinstance(error, RuntimeError) and str(error).startswith("asyncio.run()")
+        advice = '; put that call under `if __name__ == "__main__":`' if is_script else ""
+        raise click.UsageError(f"cannot load {what!r}: {type(error).__name__}: {error}{place}{advice}") from None
 
 
 def _module(name: str) -> ModuleType:

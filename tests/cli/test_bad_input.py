@@ -29,6 +29,7 @@ from tests.cli.flows import NASTY
         (["run", "flows:pooled"], "asks for the pool 'cpu'"),
         (["run", "raising"], "ZeroDivisionError: division by zero (raising.py, line 2)"),
         (["run", "unclosed"], "(unclosed.py, line 1)"),
+        (["worker", "script"], "(script.py, line 3); put that call under `if __name__"),
         (["worker", "flows:bad_cron"], "bad cron line '61 * * * *'"),
         (["worker", "flows:pair", "flows:echo"], "alone"),
         (["signal", "a", "answer", "{"], "not valid JSON"),
@@ -39,6 +40,7 @@ from tests.cli.flows import NASTY
 def test_bad_input_gets_one_line_and_makes_no_database(cli, folder, arguments, cause):
     (folder / "latin.json").write_bytes('"café"'.encode("cp1252"))
     (folder / "raising.py").write_text("\n1 / 0\n")
+    (folder / "script.py").write_text("import asyncio\n(main := asyncio.sleep(0)).close()\nasyncio.run(main)\n")
     (folder / "unclosed.py").write_text("(\n")
     out, err = cli(*arguments, code=2)
     assert (out, err.count("\n")) == ("", 1) and err.startswith("error: ") and cause in err
