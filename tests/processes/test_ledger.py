@@ -49,5 +49,5 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_ledger_judges(case):
     check, lines = CASES[case]
-    faults = Audit(sorted([tick(0), *lines, line("end", at=0)], key=lambda each: each.time)).faults()
+    faults = Audit([tick(0), *lines, line("end", at=0)]).faults()
     assert [fault.partition(":")[0] for fault in faults] == ([check] if check else [])

@@ -26,11 +26,15 @@ from asyncflow.stores.turns import Ticket
 _CLAIM = 250
 _FIRST_SHARE = 8
 """How many tasks of a list a worker takes before it has shown that it can keep up."""
+_FIRST_DOUBT, _LAST_DOUBT = 8, 512
+"""After a failed poll, the ticks between resyncs double from the one to the other."""
 
 
 class Poller:
     _resync = False
     """The store may think that this worker owns runs which it does not hold."""
+    _ticks_in_doubt: int | None = None
+    """Counts once a poll has failed. That poll may yet reach the store, however late, and claim runs unheard."""
     _backlog = False
     """There may be more to claim than there was room for."""
     _is_behind = False
@@ -88,6 +92,9 @@ class Poller:
 
     def tick(self) -> None:
         self._squeeze = self._backlog
+        if self._ticks_in_doubt is not None:
+            self._ticks_in_doubt = ticks = self._ticks_in_doubt + 1
+            self._resync |= ticks % _LAST_DOUBT == 0 or (ticks >= _FIRST_DOUBT and ticks.bit_count() == 1)
         runs = self._table.runs.values() if self._shares else ()
         behind = {run.queue.name for run in runs if run.chunk is not None and run.chunk.is_queueing}
         for queue, held in self._held().items():
@@ -130,7 +137,7 @@ class Poller:
             self._services.committer.poll_for(None)
 
     def failed(self, error: Exception | None) -> None:
-        self._polling, self._resync = False, True
+        self._polling, self._resync, self._ticks_in_doubt = False, True, 0
         if error is not None:
             self._is_backing_off, self.is_wanted = True, False
             self._failures += 1

@@ -127,13 +127,17 @@ class Chaos:
         with self._outage(worker):
             worker.proxy.cut(only_replies=self._chance.random() < 0.4)
             await self._while()
-            worker.proxy.heal(reset=self._chance.random() < 0.5)
+            if self._chance.random() < 0.3:
+                worker.proxy.heal()
+            else:
+                worker.proxy.reset(late := self._chance.choice([None, 0.3, 0.9]))
+                await asyncio.sleep(late or 0)
         await asyncio.sleep(1)
 
     async def _cut_clients(self, _):
         self._clients.cut(only_replies=True)
         await asyncio.sleep(0.3)
-        self._clients.heal(reset=True)
+        self._clients.reset()
 
     async def _restart_server(self, _):
         """It is no excuse for a worker, as each then has a whole lease to come back."""

@@ -1,7 +1,6 @@
 """What happened, in a file that the store knows nothing of, and the promises that it must bear out.
 
-Every process appends whole lines, so their order is the order of events. Times are `time.monotonic()`, which all the
-processes of a machine share.
+Every process appends whole lines. Their times are `time.monotonic()`, which all the processes of a machine share.
 """
 
 import bisect
@@ -44,8 +43,8 @@ class Audit:
     """Each check yields a sentence for each broken promise."""
 
     def __init__(self, lines):
-        self._lines, self._of, self._outages = lines, defaultdict(list), defaultdict(list)
-        for line in lines:
+        self._of, self._outages = defaultdict(list), defaultdict(list)
+        for line in sorted(lines, key=lambda line: line.time):
             self._of[line.kind].append(line)
         for line in self._of["outage"]:
             self._outages[line.worker].append((line.since, math.inf if line.until is None else line.until))

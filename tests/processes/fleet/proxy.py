@@ -6,9 +6,9 @@ import contextlib
 
 class Proxy:
     def __init__(self, server):
-        self._port, self._writers = server.port, set()
+        self._port, self._to_clients, self._to_server = server.port, set(), set()
         self._requests, self._replies = asyncio.Event(), asyncio.Event()
-        self.heal(reset=False)
+        self.heal()
 
     async def open(self, url):
         """Gives the same URL, by way of this."""
@@ -17,31 +17,39 @@ class Proxy:
 
     def close(self):
         self._server.close()
-        self.heal(reset=True)
+        self.reset()
 
     def cut(self, only_replies):
         self._replies.clear()
         if not only_replies:
             self._requests.clear()
 
-    def heal(self, reset):
-        """What was held up arrives late. With `reset` it is lost, and its connections with it."""
-        for writer in self._writers if reset else ():
-            writer.transport.abort()
+    def heal(self):
         self._requests.set()
         self._replies.set()
+
+    def reset(self, late=None):
+        """Heal, but drop the connections. The requests that were held up are lost, or arrive that many seconds late."""
+        held, self._requests = self._requests, asyncio.Event()
+        for writer in self._to_clients | (self._to_server if late is None else set()):
+            writer.transport.abort()
+        asyncio.get_running_loop().call_later(late or 0, held.set)
+        self.heal()
 
     async def _link(self, reader, writer):
         with contextlib.suppress(OSError), contextlib.closing(writer):
             back, forth = await asyncio.open_connection("127.0.0.1", self._port)
-            await asyncio.gather(self._pump(reader, forth, self._requests), self._pump(back, writer, self._replies))
+            await asyncio.gather(
+                self._pump(reader, forth, self._requests, self._to_server),
+                self._pump(back, writer, self._replies, self._to_clients),
+            )
 
-    async def _pump(self, reader, writer, is_open):
-        self._writers.add(writer)
+    async def _pump(self, reader, writer, is_open, writers):
+        writers.add(writer)
         with contextlib.suppress(OSError), contextlib.closing(writer):
             while data := await reader.read(1 << 16):
                 await is_open.wait()
                 if writer.is_closing():
                     break
                 writer.write(data)
-        self._writers.remove(writer)
+        writers.remove(writer)
