@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncflow.client.committer import Committer, until_answered
@@ -21,7 +21,7 @@ from asyncflow.errors import RunConflict, RunNotFound
 from asyncflow.history.reader import Reader
 from asyncflow.history.restore import catch_up, from_checkpoint
 from asyncflow.machine.plan import Plan
-from asyncflow.stores.protocol import ENDED, UNLISTED, Create, Row, Send, Store, Transaction, name_of
+from asyncflow.stores.protocol import ENDED, UNLISTED, Batch, Create, Row, Send, Store, Transaction, name_of
 from asyncflow.stores.turns import Queueing
 from asyncflow.tuning import Tuning
 
@@ -36,6 +36,10 @@ def fresh_id() -> str:
     return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
 
 
+def _not_found(id: str) -> RunNotFound:
+    return RunNotFound(f"the store has no run {shown(id)!r}")
+
+
 class Connection:
     is_worker = False
 
@@ -43,7 +47,9 @@ class Connection:
         self.telemetry, self.loop = telemetry, asyncio.get_running_loop()
         self.store, self.codec, self.clock, self.tuning = store, codec, clock, tuning
         self.committer = Committer(store, clock, tuning, self.resync, self.is_worker)
-        self.watch, self._lookups = Watch(store, self.holds), Lookups(store)
+        self.watch = Watch(store, self.holds)
+        self._rows = Lookups[Row](store.get, lambda row: row.id)
+        self._endings = Lookups[tuple[Row, list[Batch]]](store.endings, lambda found: found[0].id)
         self.lookout = Lookout(store, clock)
 
     async def open(self, lease: float | None = None) -> None:
@@ -95,18 +101,18 @@ class Connection:
         return Reader(lambda *args: until_answered(self.store.read, *args), id)
 
     async def row(self, id: str, within: Transaction | None = None) -> Row:
-        row = await self._lookups.row(id) if within is None else next(iter(await within.get([id])), None)
+        row = await self._rows.find(id) if within is None else next(iter(await within.get([id])), None)
         if row is None:
-            raise RunNotFound(f"the store has no run {shown(id)!r}")
+            raise _not_found(id)
         return row
 
     async def find(self, id: str) -> Row:
         """The run that a person means by an id: the newest of that name, or else an earlier one as lists show it."""
-        row = await self._lookups.row(id)
+        row = await self._rows.find(id)
         if row is None or row.superseded:
             row = await self.store.newest(id)
         if row is None or row.superseded:
-            row = await self._lookups.row(earlier) if (earlier := stored_as(id)) else None
+            row = await self._rows.find(earlier) if (earlier := stored_as(id)) else None
         if row is None:
             raise RunNotFound(f"the store has no run {id!r}")
         return row
@@ -135,10 +141,16 @@ class Connection:
         checkpoint = await self.store.checkpoint(row.id) if row.checkpoint else None
         return await catch_up(await from_checkpoint(checkpoint), self.reader(row.id), row.seq)
 
-    async def ending(self, row: Row) -> r.Closed | None:
+    async def ending_of(self, id: str) -> r.Closed | None:
+        if (found := await self._endings.find(id)) is None:
+            raise _not_found(id)
+        return await self.ending(*found)
+
+    async def ending(self, row: Row, at_hand: Iterable[Batch] = ()) -> r.Closed | None:
         if row.status not in ENDED:
             return None
-        closed = await self.reader(row.id).get(row.seq, 1)
+        (reader := self.reader(row.id)).keep(at_hand)
+        closed = await reader.get(row.seq, 1)
         assert isinstance(closed, r.Closed)
         return closed
 

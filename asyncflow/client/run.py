@@ -59,7 +59,7 @@ class Run(Generic[Out]):
             ending = connection.watch.add(self._id)
             try:
                 if told_to_look or not connection.holds(self._id):
-                    closed = await connection.ending(await connection.row(self._id))
+                    closed = await connection.ending_of(self._id)
                 if closed is None:
                     async with connection.clock.skipping():
                         closed, told_to_look = await ending, True

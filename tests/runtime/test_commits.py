@@ -323,3 +323,20 @@ async def test_a_result_reaches_a_worker_that_does_not_know_that_it_lost_the_run
     hearing.set()
     await bystander.signal("go", 0)
     await watching
+
+
+async def test_a_small_run_from_the_store_costs_its_worker_one_commit(start, store):
+    m, appends = Machine("m"), []
+
+    @m.state
+    async def only(n: int) -> int:
+        return n
+
+    async def noted(operations, commit):
+        appends.extend(each.status for each in operations)
+        return await commit()
+
+    async with Client(store()) as client:
+        run = await client.start(m, 7)
+        await start(m, store=Tapped(store(), commit=noted), tuning=Tuning(tick=60))
+        assert (await run.result(), appends) == (7, ["completed"])

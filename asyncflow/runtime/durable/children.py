@@ -155,7 +155,7 @@ class ChildRun:
             await cancel_child(connection, self._run.id, id, node)
             if self._run.state.forced:
                 return r.Stopped(node.path)
-        closed = self._completion or await connection.ending(await connection.row(id))
+        closed = self._completion or await connection.ending_of(id)
         if closed is None:
             return None
         if closed.status == "completed" and node.parent:
@@ -214,7 +214,7 @@ class ChildRun:
         try:
             await repair(connection, id, record, self._run.services.catalogue.by_name.get(self._node.task))
         except (UsageError, RunFinished) as refusal:
-            if await connection.ending(await connection.row(id)) != closed:
+            if await connection.ending_of(id) != closed:
                 return await self._look()  # someone else has mended it meanwhile
             return self._failed("UsageError", str(refusal), closed.repairs)
         return None

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self, cast
 
 import attrs
@@ -14,7 +14,7 @@ from asyncflow.machine.signature import Signature
 from asyncflow.runtime.shared.pools import Pools
 from asyncflow.runtime.shared.services import Services
 from asyncflow.runtime.shared.settings import Settings
-from asyncflow.stores.protocol import Checkpoint, Create, Operation, Store
+from asyncflow.stores.protocol import Batch, Checkpoint, Create, Operation, Row, Store
 
 
 class Unwritten:
@@ -37,6 +37,10 @@ class Unwritten:
         except Exception as error:
             self.error = error
         await asyncio.Event().wait()
+
+    async def endings(self, ids: Collection[str]) -> list[tuple[Row, list[Batch]]]:
+        """Earlier formats cannot give the batches."""
+        return [(row, []) for row in await self.get(ids)]
 
     def hold_at(self, id: str, seq: int) -> None:
         """The run is rehearsed as it was then, though a worker may be taking it further."""

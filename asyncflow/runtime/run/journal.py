@@ -234,7 +234,7 @@ class Journal:
             self._committer.mark(self, 0)
         else:
             append = Append(self._id, self._epoch, stored, batches, self.status, self.reason, self._release, self.due)
-            append.local = self._local
+            append.local, append.restates = self._local, self._has_news
             self._marked = self._has_news = False
         if self._riders:
             self._add_riders(append, seq)

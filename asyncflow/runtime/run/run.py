@@ -96,6 +96,8 @@ class OwnedRun(abc.ABC):
     """Its closing tells of something that was not known before."""
     unfinished_children: UnfinishedChildren | None = None
     """If it was at rest when it was claimed."""
+    _declared_at = 0
+    """The record that gave a claimed run its states. A later owner would make it again, so they do not wait."""
     is_rehearsal = False
     """Its recorded calls are only being gone over, to see whether this code fits them."""
 
@@ -209,7 +211,9 @@ class OwnedRun(abc.ABC):
                         members[path].on_cancel()
                     elif not parent_of(path):
                         agenda.make_ready(path)
-                if agenda.ready:
+                if agenda.ready and state.seq == self._declared_at:
+                    self.fire(agenda.take_ready())
+                elif agenda.ready:
                     self.journal.after(functools.partial(self.fire, agenda.take_ready()))
             if not state.active and not self.has_left:
                 self._close(closed) if (closed := verdict(state)) else self.check_rest()

@@ -5,10 +5,13 @@ import math
 
 from asyncflow.client.committer import until_answered
 from asyncflow.core import records as r
+from asyncflow.core.excerpts import LEAST_BYTES
 from asyncflow.core.fold import apply
 from asyncflow.core.names import INPUT
 from asyncflow.core.state import CHILD, JOIN, OPEN, WAIT
+from asyncflow.errors import StoreError
 from asyncflow.history.restore import restore
+from asyncflow.history.strategies import OURS
 from asyncflow.runtime.attempt import arguments
 from asyncflow.runtime.attempt.attempt import Attempt
 from asyncflow.runtime.attempt.scope import Operations
@@ -48,7 +51,27 @@ class Resident(OwnedRun):
 
     def load(self, row: Row, batches: list[Batch], now: float | None, alone: bool) -> None:
         """`now` is the time up to which all its mail is on its way, if it is. `alone`: it may kill the process."""
-        self.spawn(self._load, row, batches, now, alone)
+        is_new = row.seq == 1 and batches and len(batches[0].body) <= LEAST_BYTES
+        if is_new and not alone and type(self.task_list.read_strategy) in OURS:
+            # A turn later, so that the store is at work on the next claim meanwhile.
+            self.services.loop.call_soon(self._load_new, row, batches, now)
+        else:
+            self.spawn(self._load, row, batches, now, alone)
+
+    def _load_new(self, row: Row, batches: list[Batch], now: float | None) -> None:
+        """One small record needs no reader and no task."""
+        if self.has_left:
+            return
+        try:
+            [started] = r.decode_batch(r.verified(batches[0].body))
+        except (StoreError, ValueError):
+            self.spawn(self._load, row, batches, now, False)  # which says what is wrong
+            return
+        try:
+            apply(self.state, started)
+            self._go_on(row, now)
+        except Exception as error:
+            self.broke(error)
 
     async def _load(self, row: Row, batches: list[Batch], now: float | None, alone: bool) -> None:
         checkpoint = await until_answered(self.services.store.checkpoint, self.id) if row.checkpoint else None
@@ -61,12 +84,18 @@ class Resident(OwnedRun):
         self.state, self._crashes = state, row.crashes
         if row.status == "waiting" and any([node.kind == CHILD for node in state.nodes.values()]):
             self.unfinished_children = UnfinishedChildren(self.services.store, self.id, row.seq)
+        while state.rejectable and (unreadable := arguments.rejectable_need(self)):
+            self.reject(unreadable[0], await self.recall(unreadable[1]))
+        self._go_on(row, now)
+
+    def _go_on(self, row: Row, now: float | None) -> None:
+        state = self.state
         if is_beginning := not state.declared:
             self.record(
                 remote.assignment(state.first[INPUT].value or b"") if self.queue.is_task else self.plan.declared
             )
-        while state.rejectable and (unreadable := arguments.rejectable_need(self)):
-            self.reject(unreadable[0], await self.recall(unreadable[1]))
+            if row.status == "running":  # or the store must first hear that it is, so that a death counts against it
+                self._declared_at = state.seq
         for node in state.nodes.values():
             if node.kind == WAIT:
                 self.arm(node)
