@@ -218,6 +218,8 @@ class Mail(Value):
     at: float
     body: bytes
     sender: str | None
+    ending: bytes = b""
+    """If the sender has completed, a poll may bring the body of its last batch, to spare a round trip."""
 
 
 class Poll(Value):

@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable
 
 from asyncflow.core import records as r
+from asyncflow.core.excerpts import has_excerpts
 from asyncflow.core.names import storable
+from asyncflow.errors import StoreError
 from asyncflow.runtime.run.run import OwnedRun
 from asyncflow.stores.protocol import Mail
 
@@ -33,6 +35,8 @@ class Inbox:
                     return
                 record = r.decode(mail.body) if mail.body else None
                 if record is None:
+                    if completion := _completion(mail.ending):
+                        run.on_child_ended(mail.sender or "", completion)
                     run.on_child_ended(mail.sender or "", None)
                 elif isinstance(record, r.News):
                     run.on_child_ended(record.id, None)
@@ -48,6 +52,15 @@ class Inbox:
                 if isinstance(record, r.Cancelled) and record.force:
                     run.hand_back()  # its code is stopped, and the next owner closes it
                 run.end_matched_waits()
+
+
+def _completion(body: bytes) -> r.Closed | None:
+    """If it cannot be had from this batch alone, it is read from the store, which also tells of any damage."""
+    try:
+        last = r.decode_batch(r.verified(body))[-1] if body and not has_excerpts(body) else None
+    except StoreError:
+        return None
+    return last if isinstance(last, r.Closed) else None
 
 
 def cancels(mail: Iterable[Mail]) -> list[r.Cancelled]:

@@ -3,10 +3,10 @@
 import msgspec
 
 from asyncflow.stores.postgres.wire import as_json
-from asyncflow.stores.protocol import CLAIM_BYTES, MAIL_BYTES, MAIL_LIMIT, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
+from asyncflow.stores.protocol import CLAIM_BYTES, MAIL_BYTES, MAIL_LIMIT, SHORT_BATCH, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
 from asyncflow.stores.turns import Ticket
 
-NO_POLL = (None,) * 12
+NO_POLL = (None,) * 13
 
 
 class _Findings(msgspec.Struct):
@@ -50,6 +50,7 @@ class Polling:
             self._heard,
             SHORT_HISTORY,
             CLAIM_BYTES,
+            SHORT_BATCH,
             MAIL_LIMIT,
             MAIL_BYTES,
         )
@@ -63,8 +64,9 @@ class Polling:
         for number, seq, count, time, size in fetched.batches or ():
             claimed[number][1].append(Batch(seq, count, time, bodies[end : (end := end + size)]))
         for id, run, at, sender, size in fetched.mail or ():
-            mail.append(Mail(id, run, at, bodies[end : (end := end + size)], sender))
-        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) for each in mail[:-1]]) > MAIL_BYTES:
+            body = bodies[end : (end := end + size)]
+            mail.append(Mail(id, run, at, body, None) if sender is None else Mail(id, run, at, b"", sender, body))
+        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) + len(each.ending) for each in mail[:-1]]) > MAIL_BYTES:
             mail.pop()
         more |= found.undelivered
         work = Work(list(claimed.values()), mail, more, found.next_due, fetched.tickets or [], found.next_grant)

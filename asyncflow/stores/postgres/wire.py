@@ -13,6 +13,7 @@ from asyncflow.stores.turns import Bound, Turns
 _FINISHED = Row.__struct_fields__.index("priority")
 """The column of `runs` that a `Row` leaves out. Earlier formats have none after it."""
 _ROW_COLUMNS = len(Row.__struct_fields__) + 1
+_NO_BATCH = Batch(0, 0, 0.0, b"")
 _encode = msgspec.json.Encoder().encode
 _positions = msgspec.json.Decoder(set[int]).decode
 _row = msgspec.json.Decoder(Row, strict=False).decode
@@ -56,12 +57,23 @@ def pack(operations: Sequence[Operation]) -> tuple[str, bytes]:
             packer.create(n, op)
         else:
             packer.send(n, op)
-    return as_json({**packer.work, "bounds": packer.bounds} if packer.bounds else packer.work), b"".join(packer.bodies)
+    document: dict[str, object] = {**packer.work, "bounds": packer.bounds} if packer.bounds else {**packer.work}
+    if packer.appends:
+        document["appends"] = [_by_columns(rows) for rows in packer.appends]
+    return as_json(document), b"".join(packer.bodies)
+
+
+def _by_columns(appends: list[tuple[Any, ...]]) -> dict[str, object]:
+    """The server reads an array's literal several times as fast as JSON. Only free text would need other quoting."""
+    ids, reasons, *columns = zip(*appends, strict=True)
+    literals = as_json(columns)[2:-2].split("],[")
+    return {"ids": ids, "reasons": reasons, "columns": [f"{{{literal}}}" for literal in literals]}
 
 
 class _Packer:
     def __init__(self) -> None:
         self.work: dict[str, list[Any]] = defaultdict(list)
+        self.appends: list[list[tuple[Any, ...]]] = []
         self.bodies: list[bytes] = []
         self.bounds: dict[int, Bound] = {}
         self._next = 1
@@ -112,27 +124,20 @@ class _Packer:
         # One statement can change a row only once, so a run's second append goes in a second round.
         round = self._rounds[op.id] = self._rounds.get(op.id, -1) + 1
         work = self.work
-        if round == len(work["appends"]):
-            work["appends"].append([])
+        if round == len(self.appends):
+            self.appends.append([])
             work["extras"].append([])
         work["locks"].append(op.id)
-        work["appends"][round].append(
-            {
-                "n": n,
-                "id": op.id,
-                "epoch": op.epoch,
-                "seq": op.seq,
-                "next": op.next_seq,
-                "status": op.status,
-                "reason": op.reason,
-                "release": op.release,
-                "due": op.due,
-                "queues": op.turns is not None and op.queues,
-                "batches": [self._with_body(b.body, seq=b.seq, count=b.count, time=b.time) for b in op.batches],
-            }
-        )
+        batch, start = op.batches[0] if op.batches else _NO_BATCH, self._next
+        self.bodies.append(batch.body)
+        self._next += len(batch.body)
+        queues = op.turns is not None and op.queues
+        fence = n, op.epoch, op.seq, op.next_seq
+        first = batch.seq, batch.count, batch.time, start, self._next - start
+        self.appends[round].append((op.id, op.reason, *fence, op.status, op.release, op.due, queues, *first))
         if (
-            op.read
+            len(op.batches) > 1
+            or op.read
             or op.checkpoint
             or op.freed
             or op.unwatched
@@ -142,6 +147,8 @@ class _Packer:
             or op.successor
         ):
             extra: dict[str, object] = {"id": op.id, "epoch": op.epoch, "seq": op.seq, "read": list(op.read)}
+            if later := op.batches[1:]:
+                extra["batches"] = [self._with_body(b.body, seq=b.seq, count=b.count, time=b.time) for b in later]
             if op.checkpoint:
                 extra["checkpoint"] = op.checkpoint.seq
                 extra["pieces"] = [self._with_body(body, piece=n) for n, body in enumerate(op.checkpoint.pieces)]

@@ -249,9 +249,11 @@ end $$;
 
 -- The histories of the `short` runs as far as `history_bytes` go, the worker's mail, and its tickets if there is
 -- a `last_grant`. Past either limit on mail comes one more piece, to show that there is more.
+-- Word of a run's end has no body of its own, and gets that of the run's last batch if it has completed.
 create or replace function fetch_work(
     speaks integer, worker text, now float8, claimed bigint[], short bigint[], history_bytes integer,
-    most integer, bytes integer, heard bigint, last_grant bigint, out contents text, out bodies bytea
+    short_batch integer, most integer, bytes integer, heard bigint, last_grant bigint,
+    out contents text, out bodies bytea
 ) language plpgsql stable as $$
 declare
     batches json;
@@ -265,7 +267,11 @@ begin
         from unnest(short) wanted, lateral (select * from history where run = wanted order by seq offset 0) h
     ) fitting where total <= history_bytes;
     for piece in
-        select m.id, r.id run, m.at, m.sender, m.body
+        select m.id, r.id run, m.at, m.sender, coalesce(case when m.sender is not null then (
+            select case when length(h.body) < short_batch then h.body end
+            from history h where h.run = (select number from run_named(m.sender) where status = 'completed')
+            order by h.seq desc limit 1
+        ) end, m.body) body
         from (select number, id from runs where owner = worker and due <= now order by due offset 0) r, lateral (
             select * from inbox where run = r.number and (due <= now) is true order by at, id offset 0
         ) m

@@ -160,13 +160,15 @@ begin
     where runs.ctid = place and (runs.due is null or runs.due > mail.due or unblock);
 end $$;
 
--- The runs are locked and distinct. `extras` repeats the appends that do more than write batches and a status.
+-- The runs are locked and distinct. `ops` has them by columns, and `extras` repeats those that do more than write one
+-- batch and a status.
 create or replace function append(
     ops jsonb, extras jsonb, blob bytea, now float8, out accepted integer[], out ended bigint[]
 ) language plpgsql as $$
 declare
     extra record;
     refused bigint[];
+    columns text[] := array(select jsonb_array_elements_text(ops -> 'columns'));
 begin
     if extras <> '[]' then
         for extra in
@@ -174,7 +176,7 @@ begin
             from jsonb_to_recordset(extras) op(
                     id text, epoch bigint, seq bigint, read bigint[], checkpoint bigint, pieces jsonb,
                     freed text[], unwatched text[], forgive boolean, refuses boolean, reason text,
-                    entries jsonb, successor jsonb
+                    entries jsonb, successor jsonb, batches jsonb
                 ),
                 run_named(op.id) run
             where (run.epoch, run.seq) = (op.epoch, op.seq)
@@ -182,6 +184,11 @@ begin
             delete from inbox where ctid = any(array(
                 select (select ctid from inbox where run = extra.number and id = mail) from unnest(extra.read) mail
             ));
+            if extra.batches is not null then
+                insert into history select extra.number, seq, time, count, substring(blob, start, size)
+                from jsonb_to_recordset(extra.batches)
+                    batch(seq bigint, count integer, time float8, start integer, size integer);
+            end if;
             if extra.checkpoint is not null then
                 delete from checkpoints where run = extra.number;
                 insert into checkpoints select extra.number, extra.checkpoint, piece, substring(blob, start, size)
@@ -220,15 +227,18 @@ begin
     with op as (
         select op.*, number, place, case when op.status = 'completed'
             then exists(select from inbox where run = number and key is not null offset 0) else false end held_back
-        from jsonb_to_recordset(ops) op(
-                n integer, id text, epoch bigint, seq bigint, next bigint,
-                status text, reason text, release boolean, due float8, queues boolean, batches jsonb
-            ),
+        from rows from (
+                jsonb_array_elements_text(ops -> 'ids'), jsonb_array_elements_text(ops -> 'reasons'),
+                unnest(columns[1]::integer[]), unnest(columns[2]::bigint[]), unnest(columns[3]::bigint[]),
+                unnest(columns[4]::bigint[]), unnest(columns[5]::text[]), unnest(columns[6]::boolean[]),
+                unnest(columns[7]::float8[]), unnest(columns[8]::boolean[]), unnest(columns[9]::bigint[]),
+                unnest(columns[10]::integer[]), unnest(columns[11]::float8[]), unnest(columns[12]::integer[]),
+                unnest(columns[13]::integer[])
+            ) op(id, reason, n, epoch, seq, next, status, release, due, queues, first, count, time, start, size),
             run_named(op.id) run
         where (run.epoch, run.seq) = (op.epoch, op.seq)
     ), written as (
-        insert into history select number, batch.seq, time, count, substring(blob, start, size)
-        from op, jsonb_to_recordset(batches) batch(seq bigint, count integer, time float8, start integer, size integer)
+        insert into history select number, first, time, count, substring(blob, start, size) from op where first > 0
     ), advanced as (
         update runs set
             seq = next, status = case when held_back then 'running' else op.status end, reason = op.reason,

@@ -11,7 +11,8 @@ begin
         create or replace procedure exchange(
             speaks integer, worker text, now float8, document text, blob bytea, announces boolean,
             machines text[], limits text[], room integer, leftovers boolean, ordered text[],
-            holding text, calm float8, heard bigint, short integer, history_bytes integer, most integer, bytes integer,
+            holding text, calm float8, heard bigint, short integer, history_bytes integer,
+            short_batch integer, most integer, bytes integer,
             inout accepted text, inout findings text, inout contents text, inout bodies bytea
         ) language plpgsql as %L
     $procedure$, format($body$
@@ -34,8 +35,8 @@ begin
                 end loop;
                 if polled.has_mail or polled.last_grant > heard then  -- so after any claim, as a claimed run is still due
                     select * into contents, bodies from %1$I.fetch_work(
-                        speaks, worker, now, polled.numbers, polled.short_ones, history_bytes, most, bytes,
-                        heard, polled.last_grant
+                        speaks, worker, now, polled.numbers, polled.short_ones, history_bytes,
+                        short_batch, most, bytes, heard, polled.last_grant
                     );
                 end if;
             elsif announces then

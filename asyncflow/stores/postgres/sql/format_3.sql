@@ -132,7 +132,7 @@ create table tallies(
 ) with (fillfactor = 70);
 create unique index tallies_named on tallies(block, brief(machine), status);
 create table tally_changes(
-    number bigint generated always as identity primary key, block bigint not null, updated float8,
+    number bigint generated always as identity primary key, block bigint not null, earliest float8, latest float8,
     runs integer not null, queued integer not null, explained integer not null, timed integer not null,
     machine text collate "C" not null, status text not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
@@ -162,3 +162,12 @@ end $$;
 
 drop index inbox_due;
 create index inbox_due on inbox(run, due, at);
+
+-- The default method takes most of the time of storing a large value. Some servers have no other.
+do $$
+begin
+    if exists(select from pg_settings where name = 'default_toast_compression' and 'lz4' = any(enumvals)) then
+        execute 'alter table history alter body set compression lz4';
+        execute 'alter table checkpoints alter body set compression lz4';
+    end if;
+end $$;

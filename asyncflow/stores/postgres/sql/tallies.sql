@@ -33,7 +33,7 @@ begin
         delete from tally_changes where number > 0 returning *
     )
     insert into tallies as t
-    select block, machine, status, sum(runs), sum(queued), sum(explained), sum(timed), min(updated), max(updated)
+    select block, machine, status, sum(runs), sum(queued), sum(explained), sum(timed), min(earliest), max(latest)
     from changes group by block, machine, status
     on conflict (block, brief(machine), status) do update set
         runs = t.runs + excluded.runs, queued = t.queued + excluded.queued, explained = t.explained + excluded.explained,
@@ -47,38 +47,52 @@ create or replace function all_tallies() returns setof tallies language sql stab
         sum(timed)::bigint, min(earliest), max(latest)
     from (
         select * from tallies
-        union all select block, machine, status, runs, queued, explained, timed, updated, updated
+        union all select block, machine, status, runs, queued, explained, timed, earliest, latest
         from tally_changes where number > 0
     ) parts
     where status <> 'purged' group by block, machine, status having sum(runs) > 0
 $$;
 
-create or replace function track_run() returns trigger language plpgsql set search_path from current as $$
+-- One call for each statement, as one for each row would be a quarter of all that a small run costs the server.
+create or replace function track_runs() returns trigger language plpgsql set search_path from current as $$
 declare
-    made bigint;
-    rolls boolean := false;
+    rolls boolean;
+    rolls_too boolean;
 begin
-    if tg_op <> 'INSERT' and old.owner is null then
-        insert into tally_changes(block, machine, status, runs, queued, explained, timed) values (
-            old.number / 4096, old.machine, old.status, -1, -is_queued(old.status, old.due, old.asked),
-            -(old.reason is not null)::integer, -is_timed(old.status, old.due)
-        ) returning number into made;
-        rolls := made % 8192 = 0;
+    if tg_op <> 'INSERT' then
+        if exists(select from old_runs where owner is null) then
+            with made as (
+                insert into tally_changes(block, machine, status, runs, queued, explained, timed)
+                select number / 4096, machine, status, -count(*), -sum(is_queued(status, due, asked)), -count(reason),
+                    -sum(is_timed(status, due))
+                from old_runs where owner is null group by 1, 2, 3 returning number
+            )
+            select bool_or(number % 8192 = 0) into rolls from made;
+        end if;
     end if;
-    if tg_op <> 'DELETE' and new.owner is null then
-        insert into tally_changes(block, machine, status, runs, queued, explained, timed, updated) values (
-            new.number / 4096, new.machine, new.status, 1, is_queued(new.status, new.due, new.asked),
-            (new.reason is not null)::integer, is_timed(new.status, new.due), new.updated
-        ) returning number into made;
-        rolls := rolls or made % 8192 = 0;
+    if tg_op <> 'DELETE' then
+        if exists(select from new_runs where owner is null) then
+            with made as (
+                insert into tally_changes(block, machine, status, runs, queued, explained, timed, earliest, latest)
+                select number / 4096, machine, status, count(*), sum(is_queued(status, due, asked)), count(reason),
+                    sum(is_timed(status, due)), min(updated), max(updated)
+                from new_runs where owner is null group by 1, 2, 3 returning number
+            )
+            select bool_or(number % 8192 = 0) into rolls_too from made;
+        end if;
     end if;
-    if tg_op = 'INSERT' and coalesce(new.parent, new.labels) is not null then
-        insert into tags select unnest(tags_of(new.parent, new.labels)), new.number;
-    elsif tg_op = 'DELETE' and coalesce(old.parent, old.labels) is not null then
-        delete from tags where tag = any(tags_of(old.parent, old.labels)) and run = old.number;
-    end if;
-    if rolls then
+    if rolls or rolls_too then
         perform roll_up();
+    end if;
+    return null;
+end $$;
+
+create or replace function tag_run() returns trigger language plpgsql set search_path from current as $$
+begin
+    if tg_op = 'INSERT' then
+        insert into tags select unnest(tags_of(new.parent, new.labels)), new.number;
+    else
+        delete from tags where tag = any(tags_of(old.parent, old.labels)) and run = old.number;
     end if;
     return null;
 end $$;
@@ -86,11 +100,16 @@ end $$;
 drop trigger if exists new_runs_are_tracked on runs;
 drop trigger if exists changed_runs_are_tracked on runs;
 drop trigger if exists deleted_runs_are_tracked on runs;
-create trigger new_runs_are_tracked after insert on runs for each row
-    when (new.owner is null or new.parent is not null or new.labels is not null) execute function track_run();
-create trigger changed_runs_are_tracked after update on runs for each row
-    when (old.owner is null or new.owner is null) execute function track_run();
-create trigger deleted_runs_are_tracked after delete on runs for each row execute function track_run();
+drop trigger if exists new_runs_are_tagged on runs;
+drop trigger if exists deleted_runs_are_untagged on runs;
+create trigger new_runs_are_tracked after insert on runs referencing new table new_runs execute function track_runs();
+create trigger changed_runs_are_tracked after update on runs referencing old table old_runs new table new_runs
+    execute function track_runs();
+create trigger deleted_runs_are_tracked after delete on runs referencing old table old_runs execute function track_runs();
+create trigger new_runs_are_tagged after insert on runs for each row
+    when (coalesce(new.parent, new.labels) is not null) execute function tag_run();
+create trigger deleted_runs_are_untagged after delete on runs for each row
+    when (coalesce(old.parent, old.labels) is not null) execute function tag_run();
 
 -- Counted afresh by each migration, whose steps may have changed runs before there were triggers.
 delete from tally_changes;
