@@ -185,6 +185,7 @@ async def drop_tracking(store: str) -> None:
     """Take away all that the store does at a commit for the sake of finding and counting."""
     await (await Client(store).__aenter__()).aclose()
     triggers = [f"{kind}_runs_are_tracked on runs" for kind in ("new", "changed", "deleted")]
+    triggers += ["new_runs_are_tagged on runs", "deleted_runs_are_untagged on runs"]
     if store.startswith("sqlite"):
         triggers = ["tally_new", "tally_in", "tally_out", "tally_gone", "tag_parent", "tag_labels", "untag"]
     indexes = "runs_listed", "runs_asking", "runs_asking_until"

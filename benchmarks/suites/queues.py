@@ -9,12 +9,13 @@ from benchmarks.harness.bench import Bench, Unavailable, require
 from benchmarks.harness.probe import measure
 from benchmarks.harness.report import Figure, Goal, Table, number
 from benchmarks.peers.jobs import Rates, store_and_drain
-from benchmarks.suites.fleet import WORKERS, fork_over_list, fork_rate, serve_list
+from benchmarks.suites.spread import spread_rate
 from tests.support.distance import Distance
 
 BACKLOGS = (20_000, 100), (2000, 100), (1000, 100_000), (200, 100_000)
 """How many jobs, and the bytes of each."""
 LIMIT = 100
+WORKERS = 2
 DRIVERS = {"asyncflow": "on_asyncflow", "pgqueuer": "on_pgqueuer"}
 HEADLINE = "Times pgqueuer"
 
@@ -51,8 +52,8 @@ def beside_pgqueuer(bench: Bench) -> Iterator[Table]:
             goal = None if workload == "store" else Goal("at least", 1)
             rows[f"{workload}: {count:,} jobs of {size:,} bytes"] = [rates[workload, name] for name in drivers], goal
 
-    width = bench.size(BACKLOGS[0][0], 10)
-    spread = [fork_rate(serve_list, fork_over_list, bench.store("postgres"), width) for _ in range(bench.rounds)]
+    width, size = bench.size(BACKLOGS[0], (10, 100))
+    spread = [spread_rate(bench.store("postgres"), width, size, workers=WORKERS) for _ in range(bench.rounds)]
     their_drain = next(iter(rows.values()))[0][1:]
     name = f"one fork of {width:,} over {WORKERS} workers, against its first drain"
     rows[name] = [statistics.median(spread), *their_drain], Goal("at least", 2)

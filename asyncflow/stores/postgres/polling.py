@@ -3,7 +3,18 @@
 import msgspec
 
 from asyncflow.stores.postgres.wire import as_json
-from asyncflow.stores.protocol import CLAIM_BYTES, MAIL_BYTES, MAIL_LIMIT, SHORT_BATCH, SHORT_HISTORY, Batch, Mail, Poll, Row, Work
+from asyncflow.stores.protocol import (
+    CLAIM_BYTES,
+    MAIL_BYTES,
+    MAIL_LIMIT,
+    SHORT_BATCH,
+    SHORT_HISTORY,
+    Batch,
+    Mail,
+    Poll,
+    Row,
+    Work,
+)
 from asyncflow.stores.turns import Ticket
 
 NO_POLL = (None,) * 13
@@ -66,7 +77,10 @@ class Polling:
         for id, run, at, sender, size in fetched.mail or ():
             body = bodies[end : (end := end + size)]
             mail.append(Mail(id, run, at, body, None) if sender is None else Mail(id, run, at, b"", sender, body))
-        if more := len(mail) > MAIL_LIMIT or sum([len(each.body) + len(each.ending) for each in mail[:-1]]) > MAIL_BYTES:
+        if (
+            more := len(mail) > MAIL_LIMIT
+            or sum([len(each.body) + len(each.ending) for each in mail[:-1]]) > MAIL_BYTES
+        ):
             mail.pop()
         more |= found.undelivered
         work = Work(list(claimed.values()), mail, more, found.next_due, fetched.tickets or [], found.next_grant)
