@@ -6,6 +6,7 @@ from typing import Any
 from asyncflow.codec import Codec
 from asyncflow.core.names import INPUT, check_name
 from asyncflow.errors import DefinitionError, EncodingError, UsageError
+from asyncflow.machine.limit import Limit, one_of_each_name
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Overrides, Plan
 
@@ -44,6 +45,11 @@ class Catalogue:
             self._renew(machine)
         return self._plans[machine]
 
+    def limits(self) -> list[Limit]:
+        """Those of the hosted machines. It refuses two of one name that differ."""
+        tasks = [task for machine in self.hosted.values() for task in machine.tasks.values()]
+        return one_of_each_name(limit for task in tasks for limit in task.limits)
+
     def redefined(self, machine: Machine[Any, Any]) -> None:
         """Any plan may use the machine's tasks. One that is unsound for now is tried again at its next use."""
         self._outdated.update(self._plans)
@@ -58,6 +64,7 @@ class Catalogue:
                 raise UsageError(
                     f"a task was given the task list {min(unknown)!r} after this runtime was made; make a new Runtime"
                 )
+            self.limits()
         self._plans[machine].become(Plan(machine, self.codec, self.hosted, self.overrides))
         self._outdated.discard(machine)
 

@@ -15,6 +15,7 @@ from asyncflow.errors import StoreError
 from asyncflow.history.strategies import TaskList
 from asyncflow.stores.oversight import Tally, Usage
 from asyncflow.stores.protocol import UNLISTED
+from asyncflow.stores.turns import LOCAL
 
 _TICKS_BETWEEN_REPORTS = 20
 
@@ -115,7 +116,8 @@ async def limits(connection: Connection) -> list[LimitInfo]:
     """Those that workers have declared, other than the local ones."""
     halves: dict[str, dict[bool, Usage]] = defaultdict(dict)
     for half in await connection.store.oversight().usage():
-        halves[half.limit][half.paces] = half
+        if LOCAL not in half.limit:
+            halves[half.limit][half.paces] = half
     found = []
     for name, both in sorted(halves.items()):
         places, pace = both.get(False), both.get(True)

@@ -73,7 +73,7 @@ class Machine(Generic[In, Out]):
         return f"<machine {self.name!r}>"
 
     def watch(self, watcher: Watcher) -> None:
-        """Tell `watcher`, for as long as it lives, when a state is added or a task is replaced."""
+        """Tell `watcher`, for as long as it lives, when a state or a limit is added or a task is replaced."""
         self._watchers.add(watcher)
 
     @property
@@ -165,7 +165,7 @@ class Machine(Generic[In, Out]):
             self.states.pop(task.name, None)
         else:
             self.states[task.name] = attrs.evolve(state, task=task)
-        if earlier is not None or state is not None:
+        if earlier is not None or state is not None or task.limits:
             for watcher in list(self._watchers):
                 watcher.redefined(self)
         return task

@@ -94,7 +94,7 @@ class Runtime(Client):
             dict(resources or {}),
             leftovers,
         )
-        settings.limits_of(machines)
+        catalogue.limits()
         settings.check_pools(self._settings, machines, catalogue.overrides)
         if store is not DEFAULT_STORE:  # which the command line may yet replace
             settings.check_transactions(self._store, machines, catalogue.overrides)

@@ -59,4 +59,4 @@ class Queues:
 
     def queueing(self, id: str) -> list[Queueing]:
         waiting = tickets.queueing(self._db, id) if self._db else []
-        return [Queueing(path, name, cast(list[str], holders)) for path, name, holders in waiting]
+        return Queueing.at_gates((paths, name, cast(list[str], holders)) for paths, name, holders in waiting)

@@ -11,7 +11,7 @@ with a *ticket*, which names all its gates. It is granted at all of them at once
 - A grant makes a run due if it has no owner. Otherwise the owner's next poll brings it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -24,6 +24,9 @@ MOST_SKEW = 60.0
 MOST_GRANTS = 2000
 """One transaction stops granting after about this many."""
 MOST_NAMED = 100
+"""Of the runs that hold a gate."""
+LOCAL = "\x1f"
+"""A local limit's name is followed by this and its runtime, so that no numbers count for it but that runtime's."""
 
 Order = Literal["last", "first", "in line"]
 
@@ -35,6 +38,11 @@ class Bound(msgspec.Struct, frozen=True, gc=False):
     paces: bool
     size: float
     rate: float | None = None
+
+    @property
+    def name(self) -> str:
+        """For people."""
+        return self.limit.partition(LOCAL)[0]
 
 
 class Ask(msgspec.Struct, gc=False):
@@ -78,3 +86,8 @@ class Queueing(msgspec.Struct, gc=False):
     limit: str
     holders: list[str]
     """Some of the runs that have its places. None do if it is the rate that is waited for."""
+
+    @classmethod
+    def at_gates(cls, gates: Iterable[tuple[list[str], str, list[str]]]) -> list["Queueing"]:
+        """Each gate is given as the paths that wait at it, its limit and its holders."""
+        return [cls(path, limit.partition(LOCAL)[0], holders) for paths, limit, holders in gates for path in paths]

@@ -3,6 +3,7 @@
 import pytest
 
 from asyncflow import DefinitionError, Machine, UsageError, wait
+from asyncflow.testing import VirtualClock
 
 SCALE = """
 @library.task
@@ -95,3 +96,31 @@ def test_a_name_is_not_taken_over_within_a_module_or_by_another(notebook):
         notebook.run(SCALE.format(3) + SCALE.format(4))
     with pytest.raises(DefinitionError, match="already has a task or state named 'scale'"):
         exec(SCALE.format(5), {**notebook.names, "__name__": "other"})
+
+
+HOLD = """
+@m.task(limits=[Limit("seats", at_once={}, local={})])
+async def hold(n: int) -> None:
+    await sleep(10)
+
+@m.state
+async def begin(n: int) -> None:
+    await fork(hold, range(n))
+"""
+
+
+@pytest.mark.parametrize("local", [False, True])
+async def test_an_open_runtime_takes_on_a_limits_new_number(start, notebook, local):
+    notebook.run("from asyncflow import Limit, fork, sleep" + HOLD.format(1, local))
+    zero = (clock := VirtualClock()).time()
+    runtime = await start(notebook.m, clock=clock, park_after=0)
+    await (queued := await runtime.start(notebook.m, 4)).until_waiting()
+    notebook.run(HOLD.format(4, local))
+    await queued.result()
+    assert clock.time() - zero == 10
+    notebook.run(HOLD.format(2, local))
+    await runtime.run(notebook.m, 4)
+    assert clock.time() - zero == 30
+    notebook.run(HOLD.format(3, local).replace("hold", "other"))
+    with pytest.raises(DefinitionError, match="two limits are named 'seats'"):
+        await runtime.start(notebook.m, 4)

@@ -1,8 +1,10 @@
 """`Limit`, `RetryAfter` and priorities, which hold for every worker of a store."""
 
 import asyncio
+import sqlite3
 import threading
 import time
+from contextlib import closing
 
 import pytest
 
@@ -22,6 +24,7 @@ from asyncflow import (
     sleep,
     wait,
 )
+from asyncflow.inspection.inspector import Inspector
 from asyncflow.testing import VirtualClock
 from tests.support import eventually, forever, reaches
 from tests.support.tapped import Tapped
@@ -394,3 +397,66 @@ async def test_a_predicate_that_raises_fails_the_state_with_both_errors(m):
             await runtime.run(m)
         with pytest.raises(ValueError, match="priority must be a whole number"):
             await runtime.start(m, priority=0.5)
+
+
+async def test_a_limit_that_becomes_local_does_not_keep_the_shared_number(start):
+    def define(**options):
+        m = Machine("m")
+
+        @m.task(limits=[Limit("gpu", **options)])
+        async def use(_: int) -> None:
+            await sleep(1)
+
+        @m.state
+        async def main() -> None:
+            await fork(use, range(4))
+
+        return m
+
+    elapsed = since(clock := VirtualClock())
+    await (await start(define(at_once=4))).aclose()
+    run = await (await start(m := define(at_once=1, local=True), clock=clock)).start(m)
+    await eventually(lambda: says(run, "the limit 'gpu', which"))
+    await run.result()
+    assert elapsed() == 4
+
+
+async def test_a_timed_out_threads_place_is_freed_when_its_worker_is_killed(m, tmp_path):
+    unstick = threading.Event()
+
+    @m.task(limit=1, timeout=0.05, retry=Retry(None, delay=0))
+    def stick() -> None:
+        if current().attempt == 1:
+            unstick.wait()
+
+    @m.state
+    async def main() -> None:
+        await stick()
+
+    async with Runtime(m, store=f"sqlite:///{tmp_path}/live.db", grace=0) as runtime:
+        try:
+            run = await runtime.start(m, id="r")
+            await eventually(lambda: says(run, "held by 'r'"))
+            with closing(sqlite3.connect(tmp_path / "live.db")) as live:
+                live.execute("vacuum into ?", [f"{tmp_path}/left.db"])  # what a kill would leave
+        finally:
+            unstick.set()
+    async with Runtime(m, store=f"sqlite:///{tmp_path}/left.db") as runtime:
+        await (await runtime.get("r")).result()
+
+
+async def test_a_wide_fork_is_drawn_as_waiting_when_all_its_branches_are_queued(start, m):
+    @m.task(limit=1, per=lambda n: n % 120)
+    async def hold(n: int) -> None:
+        await wait("never")
+
+    @m.state
+    async def main() -> None:
+        await fork(hold, range(120))
+
+    runtime = await start(m)
+    for id in "holder", "waiter":
+        await (await runtime.start(m, id=id)).until_waiting()
+    report = await Inspector(runtime).report("waiter")
+    assert report.graph[0].status == "waiting"
+    assert [(each.name, each.holders) for each in report.limits] == [("m/hold", ["holder"])]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from asyncflow.stores.turns import HORIZON, IN_LINE, Ask, Bound, Queueing, Turns
+from asyncflow.stores.turns import HORIZON, IN_LINE, MOST_SKEW, Ask, Bound, Queueing, Turns
 from tests.stores.operations import NOW, append, claim, commit, create, land, own, poll, release, row, send
 
 ONE, TWO = Bound("one", False, 1), Bound("two", False, 2)
@@ -179,3 +179,21 @@ async def test_runs_are_claimed_by_priority_and_then_as_they_fell_due(store):
 async def test_priorities_hold_between_machines(store):
     await land(store, *[create(id, id[0], due=0.0, priority=int(id[1])) for id in ("a1", "a3", "b2", "b4", "c0")])
     assert await claim(store, room=4, machines=dict.fromkeys("cab", 9)) == ["b4", "a3", "b2", "a1"]
+
+
+@pytest.mark.parametrize(("old", "new"), [(1 / 3600, 0.1), (10, 0.1)])
+async def test_a_bucket_fills_at_a_new_rate_from_when_it_was_empty(store, old, new):
+    await own(store, "r")
+    await turn(store, "r", *[ask(n, {7: Bound("slow", True, 1, old)}) for n in (1, 2)])
+    assert await grants(store) == [("r", 1)]
+    await store.define([Bound("slow", True, 1, new)])
+    work = await poll(store, (await poll(store)).next_grant)
+    assert [each.at - NOW for each in work.tickets] == [pytest.approx(10)]
+
+
+async def test_a_rate_paid_by_a_clock_that_was_far_ahead_holds_up_nobody_for_long(store):
+    await own(store, "r")
+    await turn(store, "r", ask(1, {7: TEN_A_SECOND}), now=NOW + 86400)
+    assert await grants(store) == [("r", 1)]
+    await turn(store, "r", ask(2, {7: TEN_A_SECOND}))
+    assert await grants(store, NOW + MOST_SKEW + 1) == [("r", 2)]

@@ -59,6 +59,12 @@ def success(
         raise Unfit("again() in" if type(value) is Again else "the result of", error) from None
 
 
+def retry_after(error: BaseException, now: float) -> float | None:
+    """The latest time that the error asks for, if it is a `RetryAfter` or a group that has some."""
+    asked = [moment(each.delay, now, "delay") for each in failures.leaves(error) if isinstance(each, RetryAfter)]
+    return max(asked, default=None)
+
+
 def failure(state: RunState, node: Node, plan: Plan, signature: Signature, ending: Ending, now: float) -> r.Record:
     error, is_final, task = ending.error, ending.is_final, signature.task
     if isinstance(error, asyncio.CancelledError) and node.cancelled:
@@ -80,13 +86,14 @@ def failure(state: RunState, node: Node, plan: Plan, signature: Signature, endin
     # A cancel that has not reached it yet costs it no attempts, as a repair of its caller may go on with it.
     is_final |= aftermath.passed_on or bool(node.interrupted)
     leaves = list(failures.leaves(error))
-    asked = [moment(each.delay, now, "delay") for each in leaves if isinstance(each, RetryAfter)]
-    due, is_free = None, len(asked) == len(leaves)
+    due, asked, is_free = None, retry_after(error, now), all([isinstance(each, RetryAfter) for each in leaves])
     if is_free and not is_final:
-        due = max(asked)
+        due = asked
     elif not (is_final or signature.retry is None or any(isinstance(each, task.raises) for each in leaves)):
         try:
-            due = None if (pause := signature.retry.pause(error, node.failures + 1)) is None else now + pause
+            others = error.split(RetryAfter)[1] if asked and isinstance(error, BaseExceptionGroup) else None
+            pause = signature.retry.pause(others or error, node.failures + 1)
+            due = None if pause is None else max(now + pause, asked or now)
         except Exception as misfit:
             stored.message += f" (not retried: the `on` of its Retry raised {type(misfit).__name__}: {misfit})"
     if due is not None:

@@ -101,13 +101,15 @@ class Turn:
             if not bound.paces and held.count(id) >= bound.size:
                 raise Refused(
                     UsageError(
-                        f"{show(self._node.path)!r} needs a place under limit {bound.limit!r}, but its own callers "
+                        f"{show(self._node.path)!r} needs a place under limit {bound.name!r}, but its own callers "
                         f"hold all {bound.size:g}, so it would wait for ever; limit only the inner or the outer task"
                     )
                 )
 
     def _ticket(self) -> Ticket | None:
         node, mine = self._node, self._tickets.of(self._node)
+        while mine[1:] and mine[0].lane in [later.lane for later in mine[1:]] and mine[0].lane != tuple(self._rates):
+            self._tickets.end(mine.pop(0))  # a timed-out thread kept that place, and has died with its worker
         if not mine or mine[0].lane != tuple(self._gates):
             self._refuse_deadlock()
             for other in mine:  # it had its turn under other code, or at another worker's local limit
@@ -119,6 +121,8 @@ class Turn:
 
     async def wait(self, stands_down: Callable[[], bool]) -> bool:
         """Until it may start. False if it stands down."""
+        if not (are_stored := self._run.services.numbers.are_stored).is_set():
+            await are_stored.wait()
         if stands_down():
             return False
         if (ticket := self._ticket()) is not None:
@@ -131,7 +135,7 @@ class Turn:
         self._awaited = ticket
         while ticket.at is None and not stands_down():
             self._on_wait()
-            names = dict.fromkeys([repr(bound.limit) for bound, _ in self._gates.values()])
+            names = dict.fromkeys([repr(bound.name) for bound, _ in self._gates.values()])
             await self._tickets.news_of(ticket, " or ".join(names))
         if self._rates and ticket.at is not None and ticket.at > self._run.services.clock.time():
             await self._tickets.time_of(ticket)

@@ -3,10 +3,10 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from asyncflow.machine.limit import Limit
-from asyncflow.stores.turns import Bound
+from asyncflow.stores.turns import LOCAL, Bound
 
 Lane = tuple[int, ...]
 
@@ -14,15 +14,6 @@ _LATELY = 4
 """In polls."""
 _MOST_REMEMBERED = 4096
 _MOST_LAG = 0.5
-
-
-def bounds_of(limit: Limit) -> list[Bound]:
-    places = [] if limit.at_once is None else [Bound(limit.name, False, limit.at_once)]
-    return places if limit.rate is None else [*places, Bound(limit.name, True, limit.burst, limit.rate)]
-
-
-def shared_bounds(limits: Iterable[Limit]) -> list[Bound]:
-    return [bound for limit in limits if not limit.local for bound in bounds_of(limit)]
 
 
 class Limits:
@@ -38,6 +29,14 @@ class Limits:
         self._served: deque[set[Lane]] = deque([set()], _LATELY)
         self._lags = deque([0.0], 2)
 
+    def bounds_of(self, limit: Limit) -> list[Bound]:
+        name = f"{limit.name}{LOCAL}{self._identity.hex()}" if limit.local else limit.name
+        places = [] if limit.at_once is None else [Bound(name, False, limit.at_once)]
+        return places if limit.rate is None else [*places, Bound(name, True, limit.burst, limit.rate)]
+
+    def forget_gates(self) -> None:
+        self._gates.clear()
+
     def gates(self, limit: Limit, key: bytes) -> list[tuple[int, Bound]]:
         """A local limit is one whose gates no other worker names."""
         if (gates := self._gates.get((limit.name, key))) is None:
@@ -45,7 +44,7 @@ class Limits:
                 self._gates.clear()
             name = hashlib.blake2b(limit.name.encode() + b"\0" + key, digest_size=8, salt=self._identity * limit.local)
             id = int.from_bytes(name.digest()) >> 2 << 1
-            gates = [(id + bound.paces, bound) for bound in bounds_of(limit)]
+            gates = [(id + bound.paces, bound) for bound in self.bounds_of(limit)]
             if len(key) < 256:
                 self._gates[limit.name, key] = gates
         return gates

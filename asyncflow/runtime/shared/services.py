@@ -10,6 +10,7 @@ from asyncflow.client.current import LentClient
 from asyncflow.machine.context import CONTEXT
 from asyncflow.runtime.shared.decoding import Decoding
 from asyncflow.runtime.shared.lease import Lease
+from asyncflow.runtime.shared.limit_numbers import LimitNumbers
 from asyncflow.runtime.shared.limits import Limits
 from asyncflow.runtime.shared.loop_view import LoopView
 from asyncflow.runtime.shared.pools import Pools
@@ -35,6 +36,7 @@ class Services:
         self.telemetry, self.tuning = connection.telemetry, connection.tuning
         self.slots, self.pools = Slots(settings.concurrency, SLOT_RANKS), Pools(settings.pools)
         self.limits = Limits(connection.poll_soon)
+        self.numbers = LimitNumbers(connection, catalogue, self.limits)
         self.lease, self.loop_view = Lease(settings.lease, self.store.renew), LoopView(self.loop)
         self.time_limits = TimeLimits(self.loop)
         self.decoding, self.shared = Decoding(self.loop), SharedValues(connection)

@@ -7,7 +7,6 @@ import attrs
 
 from asyncflow.errors import DefinitionError, PoolError
 from asyncflow.history.strategies import TaskList
-from asyncflow.machine.limit import Limit, one_of_each_name
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Overrides
 from asyncflow.machine.task import Task
@@ -52,11 +51,6 @@ def task_lists_of(given: Iterable[TaskList | str] | None, machines: Iterable[Mac
         if lists.setdefault(task_list.name, task_list) is not task_list:
             raise ValueError(f"task_lists names {task_list.name!r} twice")
     return lists
-
-
-def limits_of(machines: Iterable[Machine[Any, Any]]) -> list[Limit]:
-    """It refuses two of one name that differ."""
-    return one_of_each_name(limit for machine in machines for task in machine.tasks.values() for limit in task.limits)
 
 
 def check_pools(settings: Settings, machines: Iterable[Machine[Any, Any]], overrides: Overrides) -> None:

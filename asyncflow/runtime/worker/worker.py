@@ -20,9 +20,8 @@ from asyncflow.machine.plan import Plan
 from asyncflow.runtime.run.run import OwnedRun
 from asyncflow.runtime.run.scheduler import Scheduler
 from asyncflow.runtime.shared.lease import LeaseThread
-from asyncflow.runtime.shared.limits import shared_bounds
 from asyncflow.runtime.shared.services import Services
-from asyncflow.runtime.shared.settings import Settings, limits_of
+from asyncflow.runtime.shared.settings import Settings
 from asyncflow.runtime.worker.inbox import cancels
 from asyncflow.runtime.worker.poller import Poller
 from asyncflow.runtime.worker.queues import queues_of
@@ -58,8 +57,7 @@ class Worker(Connection):
         try:
             about = fleet.introduction(self._queues, self._settings.task_lists.values())
             await self.store.enrol(list(self._queues), self._settings.leftovers, about)
-            if bounds := shared_bounds(limits_of(self.services.catalogue.hosted.values())):
-                await self.store.define(bounds)
+            await self.services.numbers.open()
         except BaseException:
             await self.close(0)
             raise
@@ -84,6 +82,7 @@ class Worker(Connection):
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._poller.serve)
                     group.start_soon(self._tick, lease)
+                    group.start_soon(self.services.numbers.follow)
                     if self._settings.retention is not None:
                         group.start_soon(self._purge, self._settings.retention)
                     if self.telemetry is not None:
@@ -135,7 +134,7 @@ class Worker(Connection):
         spins = 0
         while not self.services.draining:
             self.table.park()
-            if not (self.committer.busy or self.table.active):
+            if not (self.committer.busy or self.table.active) and self.services.numbers.are_stored.is_set():
                 self._poller.catch_up()
                 if not self._poller.is_busy:
                     break

@@ -239,7 +239,7 @@ class PostgresStore:
         return [Mail(*row) for row in await self._ask("unread", id, limit)]
 
     async def queueing(self, id: str) -> list[Queueing]:
-        return [Queueing(*row) for row in await self._ask("queueing", id, MOST_NAMED)]
+        return Queueing.at_gates(await self._ask("queueing", id, MOST_NAMED))
 
     async def checkpoint(self, id: str) -> Checkpoint | None:
         pieces = await self._ask("read_checkpoint", id)

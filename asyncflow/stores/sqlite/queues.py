@@ -69,4 +69,4 @@ def queueing(db: Connection, id: str) -> list[Queueing]:
     found = db.execute("select number from all_runs where id = ?", [id]).fetchone()
     waiting = tickets.queueing(db, found[0]) if found else []
     ids = _ids(db, list({run for _, _, holders in waiting for run in holders}))
-    return [Queueing(path, name, [ids[run] for run in holders if run in ids]) for path, name, holders in waiting]
+    return Queueing.at_gates((paths, name, [ids[run] for run in runs if run in ids]) for paths, name, runs in waiting)

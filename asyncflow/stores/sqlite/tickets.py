@@ -70,6 +70,9 @@ _ASK = f"""insert into tickets(run, id, path, seq, lane, costs, rank, turn, line
     select ask.run, ask.id, ask.path, ask.seq, ask.lane, ask.costs, ask.rank, ifnull(place.turn, ask.turn), place.line
     from {_rows("run id path seq lane costs rank turn in_line")} ask
     left join tickets place on in_line and place.run = ask.run and place.id = {IN_LINE}"""
+# A bucket fills at its new rate from the moment at which it was empty.
+_REDEFINE = """update gates set size = ?3, rate = ?4, paid = ifnull(paid - size / rate + 1.0 * ?3 / ?4, paid), due = 0
+    where name = ?1 and paces = ?2"""
 _NAMED = f"(run, id) in (select run, id from {_rows('run id')})"
 _LINES = """with recursive lines(name) as (
         select min(line) from tickets where line is not null
@@ -90,7 +93,7 @@ def define(db: Connection, bounds: Collection[Bound]) -> None:
     changes = "select not exists(select 1 from bounds where (name, paces, size, rate) is (?,?,?,?))"
     for row in [row for row in rows if db.execute(changes, row).fetchone()[0]]:
         db.execute("insert or replace into bounds values (?,?,?,?)", row)
-        db.execute("update gates set size = ?3, rate = ?4, due = 0 where name = ?1 and paces = ?2", row)
+        db.execute(_REDEFINE, row)
 
 
 def line_up(db: Connection, runs: Sequence[tuple[Key, str, int]]) -> None:
@@ -204,15 +207,20 @@ def granted(db: Connection, after: int, until: int) -> list[Stored]:
     return _stored(db.execute(f"{_TICKET} where granted > ? and granted <= ? order by granted", [after, until]))
 
 
-def queueing(db: Connection, run: Key) -> list[tuple[str, str, list[Key]]]:
-    """The path of each waiting ticket, the name of the limit at which it waits, and some runs that hold that."""
-    waiting = db.execute(
-        f"""select path, name, iif(paces, null, gates.id) from tickets left join lanes using (lane)
+def queueing(db: Connection, run: Key) -> list[tuple[list[str], str, list[Key]]]:
+    """For each gate at which the run has tickets waiting: their paths, its limit's name and some runs that hold it."""
+    waiting = """select gates.id, name, paces, path from tickets left join lanes using (lane)
         join gates on gates.id = ifnull(gate, json_extract(lane, '$[0]'))
-        where run = ? and granted is null order by tickets.id limit {MOST_NAMED}""",
-        [run],
-    ).fetchall()
-    holding = f"""select distinct run from tickets indexed by tickets_granted
-        where granted is not null and ? in (select value from json_each(lane)) limit {MOST_NAMED}"""
-    holders = {gate: [run for (run,) in db.execute(holding, [gate])] for gate in {gate for _, _, gate in waiting}}
-    return [(path, name, holders[gate]) for path, name, gate in waiting]
+        where run = ? and granted is null order by tickets.id"""
+    gates: dict[int, tuple[list[str], str, list[Key]]] = {}
+    with_places = set()
+    for gate, name, paces, path in db.execute(waiting, [run]).fetchall():
+        gates.setdefault(gate, ([], name, []))[0].append(path)
+        if not paces:
+            with_places.add(gate)
+    holding = f"""select distinct value, run from tickets indexed by tickets_granted cross join json_each(lane)
+        where granted is not null and value in {_GIVEN}"""
+    for gate, holder in db.execute(holding, [json.dumps(list(with_places))]).fetchall() if with_places else ():
+        if len(holders := gates[gate][2]) < MOST_NAMED:
+            holders.append(holder)
+    return list(gates.values())

@@ -70,7 +70,7 @@ begin
         end loop;
     end if;
     if wake is not null then
-        update gates set due = wake where id = served[stopper];
+        update gates set due = wake, paid = paids[stopper] where id = served[stopper];
     end if;
     if not goes_on then
         delete from lanes where lane = served;

@@ -19,7 +19,10 @@ begin
         perform from turns for update;
         insert into bounds values (bound.name, bound.paces, bound.size, bound.rate)
         on conflict (name, paces) do update set size = excluded.size, rate = excluded.rate;
-        update gates set size = bound.size, rate = bound.rate, due = 0
+        -- A bucket fills at its new rate from the moment at which it was empty.
+        update gates set size = bound.size, rate = bound.rate, due = 0,
+            paid = coalesce(paid - size / rate + bound.size / bound.rate, paid),
+            unused = case when users = 0 then greatest(paid - size / rate + bound.size / bound.rate, closed) end
         where brief(name) = bound.name and paces = bound.paces;
     end loop;
 end $$;
@@ -218,24 +221,32 @@ begin
     );
 end $$;
 
+-- A row for each gate at which the run has tickets waiting.
 create or replace function queueing(speaks integer, of_run text, most integer)
-returns table(ticket text, waits_for text, holders text[]) language plpgsql stable as $$
+returns table(paths text[], waits_for text, holders text[]) language plpgsql stable as $$
 begin
     perform check_format(speaks);
     return query
-        with waiting as (
-            select t.id, path, coalesce((select gate from lanes where lane = t.lane), t.lane[1]) gate
-            from (select * from tickets where run = (select number from run_named(of_run)) order by id offset 0) t
-            where granted is null and t.id <> 0 limit most
-        ), stopping as materialized (
-            select gate, g.name, array(
-                select (select id from runs where number = run) from (
-                    select distinct run
-                    from (select run, lane from tickets where granted is not null order by granted offset 0) held
-                    where gate = any(lane) and not paces limit most
-                ) holder
-            ) runs
-            from (select distinct gate from waiting) each_gate, lateral (select * from gates where id = gate offset 0) g
+        with waiting as materialized (
+            select coalesce((select gate from lanes where lane = t.lane), t.lane[1]) gate,
+                array_agg(path order by t.id) asked, min(t.id) earliest
+            from (select * from tickets where run = (select number from run_named(of_run)) offset 0) t
+            where granted is null and t.id <> 0 group by 1
+        ), holding as (
+            select gate, (array_agg(distinct run))[:most] numbers
+            from (select run, lane from tickets where granted is not null order by granted offset 0) held,
+                unnest(lane) gate
+            where exists(select from waiting) group by gate
         )
-        select path, name, runs from waiting join stopping using (gate) order by id;
+        -- Grouping, unlike a join, takes linear time whatever the planner expects.
+        select asked, g.name,
+            array(select (select id from runs where number = run) from unnest(numbers) run where not paces)
+        from (
+            select gate, max(asked) asked, min(earliest) earliest, max(numbers) numbers
+            from (
+                select gate, asked, earliest, null::bigint[] numbers from waiting
+                union all select gate, null, null, numbers from holding
+            ) either group by gate having min(earliest) is not null
+        ) stopping, lateral (select * from gates where id = gate offset 0) g
+        order by earliest;
 end $$;
