@@ -35,6 +35,7 @@ CASES = {
     "one key for two": ("keys", [effect(), effect("ship")]),
     "a repeat": ("repeats", [effect(), effect(time=2, pid=2)]),
     "a repeat after a kill": (None, [effect(), outage(1, None), effect(time=2, pid=2)]),
+    "a repeat after a lost reply": (None, [effect(), line("disconnection", 1, workers=[1], since=1), effect(time=2)]),
     "a lost message": ("expected", [effect(0), line("expected", of="run", effects=[0, 1], exactly=True)]),
     "out of order": ("order", [effect(1), effect(0, "other")]),
     "a place lost in a crash": ("places", [*visit("a", 0, 1, is_over=False), *visit("b", 2, 3), *visit("a", 4, 5)]),

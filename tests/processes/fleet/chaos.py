@@ -102,6 +102,9 @@ class Chaos:
             for pid in pids:
                 self._ledger.write("outage", worker=pid, since=since, until=None if is_final else time.monotonic())
 
+    def _note_disconnection(self, workers, since):
+        self._ledger.write("disconnection", workers=[worker.process.pid for worker in workers], since=since)
+
     def _while(self):
         return asyncio.sleep(self._chance.choice([0.1, 0.5, 1.3, 2, 2]) * LEASE)
 
@@ -124,12 +127,14 @@ class Chaos:
         await asyncio.sleep(1)  # to renew its lease, which one outage straight after another would cost it
 
     async def _cut(self, worker):
+        since = time.monotonic()
         with self._outage(worker):
             worker.proxy.cut(only_replies=self._chance.random() < 0.4)
             await self._while()
             if self._chance.random() < 0.3:
                 worker.proxy.heal()
             else:
+                self._note_disconnection([worker], since)
                 worker.proxy.reset(late := self._chance.choice([None, 0.3, 0.9]))
                 await asyncio.sleep(late or 0)
         await asyncio.sleep(1)
@@ -140,8 +145,10 @@ class Chaos:
         self._clients.reset()
 
     async def _restart_server(self, _):
-        """It is no excuse for a worker, as each then has a whole lease to come back."""
+        """It is no excuse for exceeding a limit, as each worker then has a whole lease to come back."""
         async with self._restarting:
+            since = time.monotonic()
             await asyncio.to_thread(self._server.crash)
             await asyncio.sleep(self._chance.choice([0, 0, LEASE + 1]))
             await asyncio.to_thread(self._server.start)
+            self._note_disconnection(self._workers, since)

@@ -18,6 +18,7 @@ TICK = 2
 LEASE = 3.0
 _SURE = LEASE / 2
 """A worker that has been away for less than this has kept its lease."""
+_RECONNECTING = 1.5
 _RATE_WINDOW, _RATE_SLACK = 3.0, 0.6
 
 
@@ -66,6 +67,10 @@ class Audit:
         lapses = [(start + (_SURE if end < math.inf else 0), end) for start, end in self._outages[pid]]
         return min([max(a, since) for a, b in lapses if a <= min(b, until) and since <= b + 0.2], default=None)
 
+    def _lost_its_connection(self, pid, since, until):
+        losses = [line for line in self._of["disconnection"] if pid in line.workers]
+        return any(line.since <= until and since <= line.time + _RECONNECTING for line in losses)
+
     def keys(self):
         keys, effects = {}, {}
         for line in self._remembered:
@@ -75,14 +80,15 @@ class Audit:
                 yield f"{effect} has the idempotency key of {effects[line.key]}"
 
     def repeats(self):
-        """An attempt is made again only if its worker went away before the outcome was recorded."""
+        """An attempt is made again only if its worker went away, or lost the reply to a commit and so the run."""
         last = {}
         for line in self._remembered:
             before = last.get(attempt := (line.of, line.what, line.attempt))
             last[attempt] = line
             if before and not line.repeatable:
                 span = before.time, line.time
-                if all(self._lost_its_lease(each.pid, *span) is None for each in (before, line)):
+                has_lapsed = any(self._lost_its_lease(each.pid, *span) is not None for each in (before, line))
+                if not (has_lapsed or self._lost_its_connection(before.pid, *span)):
                     yield f"{attempt} was repeated with no cause, at {span} by {before.pid} and {line.pid}"
 
     def expected(self):
