@@ -313,3 +313,12 @@ async def test_gauges_follow_the_store_while_a_runtime_is_open():
     assert seen.pop("backlog.age") > 0
     assert seen == {"backlog": 1, "blocked": 0, "workers": 1}
     assert gauges() == {}
+
+
+async def test_a_backlogs_age_is_by_the_clients_clock_when_that_is_near_the_servers(store):
+    clock = VirtualClock()
+    async with Client(store(), clock=clock) as client:
+        await clock.advance(20)
+        await client.start("m")
+        await clock.advance(5)
+        assert [row.oldest_queued for row in await client.stats()] == [5]

@@ -122,7 +122,8 @@ begin
     for n in 1 .. looks loop
         exit when level is null;
         oldest := least(oldest, (
-            select since from runs
+            -- A new run is put in order by the server's clock, but its age is by its client's.
+            select case when status = 'running' and updated = created then created else since end from runs
             where brief(machine) = brief(name) and due = 0 and priority = level and since > 0
                 and owner is null and refusers is null and status in ('running', 'waiting', 'failed')
             order by since limit 1
