@@ -40,6 +40,8 @@ class Facts(msgspec.Struct):
     last_run: str | None = None
     last_ticks_run: str | None = None
     """As `last_run`, leaving out those that were triggered."""
+    starting: str | None = None
+    """The run that a tick was last about to start. If that tick was cut short, only this tells of it."""
 
     def ticks(self, after: datetime) -> Iterator[datetime]:
         return ticks(self.cron, self.tz, after)

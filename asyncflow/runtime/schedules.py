@@ -180,24 +180,26 @@ class Ticker:
         changes: dict[str, object] = {}
         if facts.paused or (unwanted is not None and tick <= unwanted):
             tick = _latest(facts, tick, unwanted or now)
-        elif await self._fires(tick, now, previous):
-            previous = self._id(tick)
+        elif await self._fires(tick, now, previous, facts.starting):
+            await revise(connection, self.name, starting=(previous := self._id(tick)))
             with contextlib.suppress(RunConflict):  # a worker that gives it another input has started it
                 await self._client.start(self.schedule.machine, self.schedule.input, previous)
             changes = {"last_run": previous, "last_ticks_run": previous}
         await revise(connection, self.name, handled=tick.timestamp(), **changes)
         await self._plan(next(facts.ticks(tick), None), previous)
 
-    async def _fires(self, tick: datetime, now: datetime, previous: str | None) -> bool:
+    async def _fires(self, tick: datetime, now: datetime, previous: str | None, starting: str | None) -> bool:
         schedule, late = self.schedule, (now - tick).total_seconds() > _ON_TIME
         if previous == self._id(tick):
             return False
         if late and schedule.catch_up == "none":
             log.warning("the tick %s was missed, and is skipped", self._id(tick))
             return False
-        if schedule.overlap == "skip" and not (late and schedule.catch_up == "all") and await self._is_going(previous):
-            log.warning("the tick %s is skipped, as run %r has not ended", self._id(tick), previous)
-            return False
+        if schedule.overlap == "skip" and not (late and schedule.catch_up == "all"):
+            for earlier in dict.fromkeys([previous, starting]):
+                if earlier != self._id(tick) and await self._is_going(earlier):
+                    log.warning("the tick %s is skipped, as run %r has not ended", self._id(tick), earlier)
+                    return False
         return True
 
     async def _is_going(self, id: str | None) -> bool:

@@ -1,5 +1,6 @@
 """Cron schedules."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -17,6 +18,7 @@ from asyncflow import (
     wait,
 )
 from asyncflow.testing import VirtualClock
+from asyncflow.tuning import Tuning
 from tests.support.tapped import Tapped
 
 NEW_YORK = ZoneInfo("America/New_York")
@@ -153,6 +155,30 @@ async def test_a_schedule_goes_on_when_its_cron_line_changes_in_the_middle_of_a_
     await start(m, store=tapped, clock=clock, schedules=[Schedule(m, "0,20 * * * *", "x", name="s")])
     await clock.advance(2 * 3600)
     assert hours(log) == ["x 01:00", "x 02:00"]
+
+
+async def test_the_run_of_a_tick_that_was_cut_short_is_not_overlapped(start, store):
+    clock, log, started = VirtualClock(NEW_YEAR), [], asyncio.Event()
+    m = ticking(clock, log, waits=True)
+    schedules = [Schedule(m, "0 * * * *", "x", name="s")]
+
+    async def never_answer(operations, commit):
+        accepted = await commit()
+        if any(each.id.startswith("s@") for each in operations):
+            started.set()
+            await asyncio.Event().wait()
+        return accepted
+
+    await (await start(m, clock=clock, schedules=schedules)).aclose()
+    await clock.advance(3600)
+    tapped = Tapped(store(), commit=never_answer)
+    first = await start(m, store=tapped, clock=clock, schedules=schedules, tuning=Tuning(closing_seconds=0))
+    await started.wait()
+    await first.aclose()
+    await clock.advance(3600)
+    runtime = await start(m, clock=clock, schedules=schedules)
+    await clock.advance(60)
+    assert [info.id async for info in runtime.runs()] == ["s@2027-01-01T01:00:00Z"]
 
 
 @pytest.mark.parametrize(("had_fired", "fired"), [(False, ["x 01:30", "x 02:00"]), (True, ["old 01:30", "x 02:00"])])
