@@ -74,7 +74,7 @@ class Ledger:
         self.books, self.violations = defaultdict(Book), []
         self._view, self._on_choice = view, on_choice
         self._replaced, self._starts, self._messages = [], {}, set()
-        self.may_refuse = set()
+        self.deployed = set()
         """The machines of which workers have differing code."""
         self._outcomes = defaultdict(list)
         self._work_of, self._key_of, self._finished = {}, {}, set()
@@ -174,10 +174,13 @@ class Ledger:
         book.idle_epoch = operation.epoch + 1 if operation.release and operation.status == "failed" else None
         if operation.status == "blocked":
             book.was_blocked = True
-            expected = QUARANTINED in operation.reason or book.machine.partition(UNLISTED)[0] in self.may_refuse
+            expected = QUARANTINED in operation.reason or self._has_releases(book)
             self.demand(expected, f"run {id} was blocked: {operation.reason}")
         if operation.release:
             book.grant = None
+
+    def _has_releases(self, book):
+        return book.machine.partition(UNLISTED)[0] in self.deployed
 
     def removed(self, rows, now, retention):
         """With no retention, they were deleted."""
@@ -226,7 +229,8 @@ class Ledger:
         if type(record) is not r.Looped:
             book.calls.pop(path, None)
         beneath = [show(call) for call in book.calls if call.startswith((path + CALL, path + BRANCH))]
-        self.demand(not beneath, f"{show(path)} of run {id} ended early, before {beneath}")
+        # A call that a deploy has removed is never begun again, so there is no end of it to record.
+        self.demand(not beneath or self._has_releases(book), f"{show(path)} of run {id} ended early, before {beneath}")
         if type(record) is r.Skipped:
             book.outputs.pop(path, None)
         if type(record) is not r.Done or (outcome := json.loads(record.value)) is None:

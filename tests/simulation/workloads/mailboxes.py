@@ -206,7 +206,7 @@ class Mailboxes(Workload):
                     continue
                 if not self.ledger.has_finished(message.name, "handle", number):
                     assert self._may_be_lost(message), f"the message {number} was lost"
-                elif len(keys) == 1:
+                elif not self._may_be_repeated(message):
                     [began] = keys.values()
                     assert began >= last.get(message.name, 0), f"the message {number} overtook one of its sender's"
                     last[message.name] = began
