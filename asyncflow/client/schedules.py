@@ -35,6 +35,8 @@ class Facts(msgspec.Struct):
     input: bytes = b""
     handled: float = 0.0
     """The last tick that was fired or skipped, or else when the schedule got its cron line and zone."""
+    decided: float = 0.0
+    """As `handled`, but only ever a tick. None up to it is considered again."""
     paused: bool = False
     resumed: float | None = None
     last_run: str | None = None

@@ -171,8 +171,8 @@ class Ticker:
         connection, now = await self._client.connection(), self._clock.now()
         [facts] = await facts_of(connection, self.name) or [await self._define(connection)]
         tick, previous = planned[0], facts.last_ticks_run or planned[1]
-        if not _is_tick(facts, tick):
-            # Whoever changed the cron line may have counted on this chain, if the tick before had not yet ended.
+        if tick.timestamp() <= facts.decided or not _is_tick(facts, tick):
+            # It still plans the next: whoever changed the cron line may have counted on this chain.
             return await self._plan(next(facts.ticks(max(tick, to_datetime(facts.handled))), None), previous)
         unwanted = now if facts.paused else None if facts.resumed is None else to_datetime(facts.resumed)
         if self.schedule.catch_up != "all":
@@ -185,7 +185,7 @@ class Ticker:
             with contextlib.suppress(RunConflict):  # a worker that gives it another input has started it
                 await self._client.start(self.schedule.machine, self.schedule.input, previous)
             changes = {"last_run": previous, "last_ticks_run": previous}
-        await revise(connection, self.name, handled=tick.timestamp(), **changes)
+        await revise(connection, self.name, handled=tick.timestamp(), decided=tick.timestamp(), **changes)
         await self._plan(next(facts.ticks(tick), None), previous)
 
     async def _fires(self, tick: datetime, now: datetime, previous: str | None, starting: str | None) -> bool:

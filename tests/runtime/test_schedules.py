@@ -157,26 +157,45 @@ async def test_a_schedule_goes_on_when_its_cron_line_changes_in_the_middle_of_a_
     assert hours(log) == ["x 01:00", "x 02:00"]
 
 
-async def test_the_run_of_a_tick_that_was_cut_short_is_not_overlapped(start, store):
-    clock, log, started = VirtualClock(NEW_YEAR), [], asyncio.Event()
-    m = ticking(clock, log, waits=True)
-    schedules = [Schedule(m, "0 * * * *", "x", name="s")]
+async def cut_short(start, store, m, created, **options):
+    """A worker gets no further than to store a run whose id begins with `created`."""
+    stored = asyncio.Event()
 
     async def never_answer(operations, commit):
         accepted = await commit()
-        if any(each.id.startswith("s@") for each in operations):
-            started.set()
+        if any(each.id.startswith(created) for each in operations):
+            stored.set()
             await asyncio.Event().wait()
         return accepted
 
-    await (await start(m, clock=clock, schedules=schedules)).aclose()
+    worker = await start(m, store=Tapped(store(), commit=never_answer), tuning=Tuning(closing_seconds=0), **options)
+    await stored.wait()
+    await worker.aclose()
+
+
+async def test_the_run_of_a_tick_that_was_cut_short_is_not_overlapped(start, store):
+    m = ticking(clock := VirtualClock(NEW_YEAR), [], waits=True)
+    options = {"clock": clock, "schedules": [Schedule(m, "0 * * * *", "x", name="s")]}
+    await (await start(m, **options)).aclose()
     await clock.advance(3600)
-    tapped = Tapped(store(), commit=never_answer)
-    first = await start(m, store=tapped, clock=clock, schedules=schedules, tuning=Tuning(closing_seconds=0))
-    await started.wait()
+    await cut_short(start, store, m, "s@", **options)
+    await clock.advance(3600)
+    runtime = await start(m, **options)
+    await clock.advance(60)
+    assert [info.id async for info in runtime.runs()] == ["s@2027-01-01T01:00:00Z"]
+
+
+async def test_a_tick_that_was_skipped_stays_skipped_when_it_is_rerun(start, store):
+    m = ticking(clock := VirtualClock(NEW_YEAR), [], waits=True)
+    options = {"clock": clock, "schedules": [Schedule(m, "0 * * * *", "x", name="s")]}
+    first = await start(m, **options)
+    await clock.advance(3600)
     await first.aclose()
     await clock.advance(3600)
-    runtime = await start(m, clock=clock, schedules=schedules)
+    await cut_short(start, store, m, "tick:s@2027-01-01T03", **options)
+    async with Client(store(), clock=clock) as client:
+        await (await client.get("s@2027-01-01T01:00:00Z")).cancel(force=True)
+    runtime = await start(m, **options)
     await clock.advance(60)
     assert [info.id async for info in runtime.runs()] == ["s@2027-01-01T01:00:00Z"]
 
