@@ -215,6 +215,7 @@ async def test_a_rejected_signal_frees_its_key(start, store, rejected):
 async def test_a_failure_is_logged_and_counted_once_however_many_signals_follow(start, caplog):
     class Counting:
         def carrier(self): ...
+        def store_seen(self, *_): ...
 
         def attempt_began(self, *_):
             return lambda *_: None
