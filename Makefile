@@ -34,7 +34,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(SUITES)
 
 soak: .venv/ready
-	.venv/bin/python -m tests.simulation 0 $(SEEDS)
+	.venv/bin/python -m tests.simulation 0 $(SEEDS) --jobs 0
 	.venv/bin/python -m tests.processes.soak $(SOAK_SECONDS)
 
 package: .venv/ready
