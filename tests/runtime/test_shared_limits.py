@@ -460,3 +460,21 @@ async def test_a_wide_fork_is_drawn_as_waiting_when_all_its_branches_are_queued(
     report = await Inspector(runtime).report("waiter")
     assert report.graph[0].status == "waiting"
     assert [(each.name, each.holders) for each in report.limits] == [("m/hold", ["holder"])]
+
+
+async def test_retry_after_counts_in_a_group_with_other_errors(m):
+    elapsed, began = since(clock := VirtualClock()), []
+
+    @m.task(rate=10, retry=Retry(2, delay=1, on=OSError))
+    async def send(_: int) -> None:
+        began.append((current().attempt, elapsed()))
+        if len(began) == 1:
+            raise ExceptionGroup("both requests failed", [RetryAfter(30), OSError()])
+
+    @m.state
+    async def main() -> None:
+        await fork(send, range(2))
+
+    async with Runtime(m, store="memory://", clock=clock) as runtime:
+        await runtime.run(m)
+    assert began == [(1, 0), (1, 30), (2, 30.1)]

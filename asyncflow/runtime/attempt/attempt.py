@@ -240,8 +240,8 @@ class Attempt(Scope):
         record = policy.failure(run.state, self.node, run.plan, self.signature, ending, now)
         if isinstance(record, r.Retrying):
             message = "run %r: state %r failed with %s, and is tried again in %.3g s"
-            if record.free and self._turn is not None:
-                self._turn.close_rates(record.due)
+            if self._turn is not None and (until := policy.retry_after(ending.error, now)) is not None:
+                self._turn.close_rates(until)
             log.info(message, run.id, self.state, record.failure.type, record.due - now)
         return record
 
