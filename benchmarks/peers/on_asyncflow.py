@@ -30,6 +30,7 @@ async def backlog(store: str, limit: int | None, do: Callable[[str], None]) -> A
 
     dsn, _, query = store.partition("?")
     database = await asyncpg.connect(dsn, server_settings={"search_path": parse_qs(query)["schema"][0]})
+    await (await Runtime(jobs, store=store).__aenter__()).aclose()  # so that its imports are not timed
     async with Client(store) as client:
         yield Backlog(
             lambda texts: asyncio.gather(*[client.start(jobs, text) for text in texts]),

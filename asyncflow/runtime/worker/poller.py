@@ -55,6 +55,8 @@ class Poller:
         self._ordered = [name for name, queue in queues.items() if queue.plan.first_with_places and not queue.is_task]
         self._finished: dict[str, int] = {}
         self._alarm = MovableAlarm(services.clock, self.poll_soon)
+        self._unheld: list[str] = []
+        """Runs that have been claimed, and are taken on in the loop's next turn."""
         self._timers_due: dict[OwnedRun, None] = {}
 
     def poll_soon(self) -> None:
@@ -166,7 +168,7 @@ class Poller:
         if self._backlog:
             table.make_room()
         leaving = {op.id for op in operations if type(op) is Append and op.release}
-        coming = [op.id for op in operations if type(op) is Create and op.owned]
+        coming = [op.id for op in operations if type(op) is Create and op.owned] + self._unheld
         room = min(table.room(len(leaving) - len(coming)), self._most)
         if room <= 0 and self._squeeze and table.may_squeeze_in():
             room = 1
@@ -215,15 +217,37 @@ class Poller:
             if row.id in by_run:
                 run.open_tickets().inherit(by_run[row.id], was_at_rest=row.status == "waiting")
 
+    def _can_wait(self, work: Work) -> bool:
+        """Whether more is to be claimed at once, and these runs bear on that by their number alone."""
+        if not self._backlog or work.mail or work.tickets:
+            return False
+        return not any([row.crashes or row.machine in self._shares for row, _ in work.claimed])
+
+    def _take_on(self, work: Work, now: float, term: int) -> None:
+        table = self._table
+        claims = [
+            Claim(table.hold(row.id, row.machine, row.epoch, row.seq, term), row, batches)
+            for row, batches in work.claimed
+        ]
+        self._bring_tickets(claims, work.tickets)
+        table.quarantine.admit(claims, work.mail, None if work.more_mail else now)
+
+    def _take_on_late(self, work: Work, now: float, term: int) -> None:
+        self._unheld = []
+        try:
+            if self._is_serving:
+                self._take_on(work, now, term)
+        except Exception as error:
+            self.failed(error)
+
     def _hand_out(self, work: Work, now: float, term: int) -> None:
         table = self._table
-        if work.claimed:
-            claims = [
-                Claim(table.hold(row.id, row.machine, row.epoch, row.seq, term), row, batches)
-                for row, batches in work.claimed
-            ]
-            self._bring_tickets(claims, work.tickets)
-            table.quarantine.admit(claims, work.mail, None if work.more_mail else now)
+        if work.claimed and self._can_wait(work):
+            # So the next exchange is on its way first, and the store does not stand idle meanwhile.
+            self._unheld = [row.id for row, _ in work.claimed]
+            self._services.loop.call_soon(self._take_on_late, work, now, term)
+        elif work.claimed:
+            self._take_on(work, now, term)
         for ticket in work.tickets:
             if ticket.at is not None and (run := table.runs.get(ticket.run)) and run.tickets is not None:
                 run.tickets.grant(ticket)

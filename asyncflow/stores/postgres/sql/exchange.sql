@@ -18,6 +18,7 @@ begin
     $procedure$, format($body$
         declare
             polled record;
+            fetched record;
             may_wait boolean := document is null;
         begin
             if document is not null then
@@ -34,10 +35,12 @@ begin
                     may_wait := true;
                 end loop;
                 if polled.has_mail or polled.last_grant > heard then  -- so after any claim, as a claimed run is still due
-                    select * into contents, bodies from %1$I.fetch_work(
+                    fetched := %1$I.fetch_work(
                         speaks, worker, now, polled.numbers, polled.short_ones, history_bytes,
                         short_batch, most, bytes, heard, polled.last_grant
                     );
+                    contents := fetched.contents;
+                    bodies := fetched.bodies;
                 end if;
             elsif announces then
                 commit;
