@@ -2,8 +2,9 @@
 
 import pytest
 
-from asyncflow import DefinitionError, Machine, UsageError, wait
+from asyncflow import DefinitionError, Machine, Runtime, UsageError, wait
 from asyncflow.testing import VirtualClock
+from tests.support.tapped import Tapped
 
 SCALE = """
 @library.task
@@ -124,3 +125,16 @@ async def test_an_open_runtime_takes_on_a_limits_new_number(start, notebook, loc
     notebook.run(HOLD.format(3, local).replace("hold", "other"))
     with pytest.raises(DefinitionError, match="two limits are named 'seats'"):
         await runtime.start(notebook.m, 4)
+
+
+async def test_a_first_state_that_gains_a_limit_has_its_runs_claimed_in_line(notebook):
+    ordered = set()
+
+    async def poll(poll, real):
+        ordered.update(poll.ordered)
+        return await real()
+
+    async with Runtime(notebook.m, notebook.library, store=Tapped("memory://", poll=poll)) as runtime:
+        notebook.run(BEGIN.format(0).replace("@m.state", "@m.state(limit=1)"))
+        assert await runtime.run(notebook.m, 1) == 2
+    assert ordered == {"m"}

@@ -52,7 +52,7 @@ class Poller:
         self._context = services.context.copy()
         self._queues = deque(queues)
         self._shares = {name: _FIRST_SHARE for name, queue in queues.items() if queue.is_task}
-        self._ordered = [name for name, queue in queues.items() if queue.plan.first_with_places and not queue.is_task]
+        self._plans = [queue.plan for queue in queues.values() if not queue.is_task]
         self._finished: dict[str, int] = {}
         self._alarm = MovableAlarm(services.clock, self.poll_soon)
         self._unheld: list[str] = []
@@ -176,7 +176,8 @@ class Poller:
         self._queues.rotate()  # so that no machine's backlog starves another's
         most = {name: max(0, self._shares[name] - held[name]) if name in held else room for name in self._queues}
         holding, self._resync = {*table.runs, *coming} if self._resync else None, False
-        self._asked = Poll(most, now, max(room, 0), holding, self._ordered), services.lease.term, coming
+        ordered = [plan.name for plan in self._plans if plan.first_with_places]  # a notebook may change which
+        self._asked = Poll(most, now, max(room, 0), holding, ordered), services.lease.term, coming
         return self._asked[0]
 
     def take(self, work: Work, was_wanted: bool) -> None:
