@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from asyncflow.machine.limit import Limit
@@ -10,8 +10,8 @@ from asyncflow.stores.turns import LOCAL, Bound
 
 Lane = tuple[int, ...]
 
-_LATELY = 4
-"""In polls."""
+_LATELY, _MANY_GRANTS = 8, 48
+"""In polls, and in those together."""
 _MOST_REMEMBERED = 4096
 _MOST_LAG = 0.5
 
@@ -26,7 +26,7 @@ class Limits:
         self._gates: dict[tuple[str, bytes], list[tuple[int, Bound]]] = {}
         self._closed: dict[int, float] = {}
         self._to_answer: list[Callable[[], None]] = []
-        self._served: deque[set[Lane]] = deque([set()], _LATELY)
+        self._served: deque[Counter[Lane]] = deque([Counter()], _LATELY)
         self._lags = deque([0.0], 2)
 
     def bounds_of(self, limit: Limit) -> list[Bound]:
@@ -64,7 +64,8 @@ class Limits:
 
     def polled(self, is_pressed: bool) -> None:
         self.is_pressed = is_pressed
-        self._served.append(set())
+        if any(self._served):
+            self._served.append(Counter())
         callbacks, self._to_answer = self._to_answer, []
         for callback in callbacks:
             callback()
@@ -73,7 +74,7 @@ class Limits:
         """`lag` is how long after its time it came."""
         if not self._served[-1]:
             self._lags.append(min(max(lag, 0.0), _MOST_LAG))
-        self._served[-1].add(lane)
+        self._served[-1][lane] += 1
 
     @property
     def lag(self) -> float:
@@ -81,5 +82,5 @@ class Limits:
         return min(self._lags)
 
     def is_moving(self, lane: Lane) -> bool:
-        """Whether a call that waited in that lane, and in this worker's memory, has lately been granted."""
-        return any([lane in served for served in self._served])
+        """Whether this worker's calls are granted in that lane about as fast as their runs could be parked."""
+        return sum([served[lane] for served in self._served]) >= _MANY_GRANTS

@@ -23,8 +23,10 @@ _SECONDS_EACH = 1e-5
 _LOOKS_APART = 20
 """A look at every attempt is followed by this many times as long without one."""
 _PINNED_AT_ONCE = 200
-_QUEUED_SECONDS = 0.25
-"""While others want its room, a run stays for this long in a queue for a limit, and only if that is moving."""
+_QUEUED_SECONDS = 1.0
+"""While others want its room, a run stays for this long in a queue for a limit, and only if that is moving fast."""
+_ROOM_WHILE_PARKING, _PARKING_SECONDS = 32, 2.0
+"""For so long after runs were parked for a limit, claims are small, so that an urgent run has little to sit out."""
 _CHEAP_RERUN = 100
 """For each so many calls and items that its rerun would go over, a waiting run stays for `park_after` once more."""
 _MOST_REPRIEVES = 19
@@ -43,7 +45,7 @@ def _since(times: dict[str, float], moment: float, most: int) -> list[str]:
 
 class RunTable:
     _served = _commits = 0
-    _looked_at = _parked_at = _freed_at = 0.0
+    _looked_at = _parked_at = _freed_at = _parking_until = 0.0
 
     def __init__(self, services: Services, queues: Mapping[str, Queue], listener: Listener) -> None:
         self._services, self._queues, self._listener = services, queues, listener
@@ -84,16 +86,23 @@ class RunTable:
         if self._services.draining or self.quarantine.bars_claims():
             return 0
         waiting = len(self._waiting) + len(self._pinned) - len(self._queued)
-        return self._services.settings.concurrency - len(self.runs) + waiting + leaving
+        room = self._services.settings.concurrency - len(self.runs) + waiting + leaving
+        return (
+            min(room, _ROOM_WHILE_PARKING) if self._parking_until and time.monotonic() < self._parking_until else room
+        )
 
     def make_room(self) -> None:
         """Park the runs whose turns at their limits are not near. The store makes them due when those come."""
-        limits, long_ago = self._services.limits, time.monotonic() - _QUEUED_SECONDS
+        limits, now = self._services.limits, time.monotonic()
+        if not self._queued or (now > self._parking_until and self.room() > 0):
+            return
+        long_ago = now - _QUEUED_SECONDS
         moving = {lane for lane in set(self._queued.values()) if limits.is_moving(lane)}
         far = [id for id, lane in self._queued.items() if lane not in moving or self._waiting[id] < long_ago]
         for id in far:
             self._park_soon(self.runs[id])
         if far:
+            self._parking_until = now + _PARKING_SECONDS
             self.park()
 
     def may_squeeze_in(self) -> bool:
