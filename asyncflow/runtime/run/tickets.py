@@ -117,7 +117,8 @@ class Tickets:
     async def news_of(self, ticket: Ticket, limits: str) -> None:
         """Wait for its grant, or for `nudge`."""
         ticket.news, ticket.limits = self._run.services.loop.create_future(), limits
-        self._run.check_rest()
+        if ticket.is_answered:
+            self._run.check_rest()
         await self._woken_by(ticket.news)
 
     async def time_of(self, ticket: Ticket) -> None:

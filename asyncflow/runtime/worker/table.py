@@ -10,6 +10,7 @@ from typing import Protocol
 from asyncflow.runtime.attempt.attempt import Attempt
 from asyncflow.runtime.run.run import RUNNING, WAITING, OwnedRun
 from asyncflow.runtime.run.scheduler import Scheduler
+from asyncflow.runtime.shared.empty import NO_DICT
 from asyncflow.runtime.shared.limits import Lane
 from asyncflow.runtime.shared.services import Services
 from asyncflow.runtime.worker.quarantine import Quarantine
@@ -200,10 +201,13 @@ class RunTable:
     # What is done to them all.
 
     def tick(self) -> None:
+        # Under a backlog these soon go on or park, so the store need not hear that they wait.
+        passing = self._queued if self._services.limits.is_pressed else NO_DICT
         for run in self.runs.values():
             if run.tickets is not None and run.phase in (RUNNING, WAITING):
                 run.tickets.tick(is_running=run.phase is RUNNING)
-            run.journal.catch_up()
+            if run.id not in passing:
+                run.journal.catch_up()
         self.check_unsettled()
         now, interval = time.monotonic(), self._services.tuning.pinned_seconds
         if not self._services.slots.free and now >= self._freed_at:
