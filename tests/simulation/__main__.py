@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +23,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many processes play, or 0 for one on each core")
     options = parser.parse_args()
 
+    gc.freeze()  # or each collection would go over all that has been imported
     seeds = range(options.first, options.first + options.count)
     stretches = [seeds[start : start + _STRETCH] for start in range(0, len(seeds), _STRETCH)]
     player = functools.partial(play, only=options.only, trace=options.trace)

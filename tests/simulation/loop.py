@@ -43,7 +43,7 @@ class _TimerHandle(asyncio.TimerHandle):
     __slots__ = ("number", "process")
 
     def __lt__(self, other):
-        return (self.when(), self.number) < (other.when(), other.number)
+        return self._when < other._when or (self._when == other._when and self.number < other.number)
 
 
 class VirtualLoop(asyncio.BaseEventLoop):

@@ -21,15 +21,15 @@ from tests.simulation.world import World
 
 WORKLOADS = {each.__name__.lower(): each for each in (Flows, Mailboxes, Deploys, Lines, Schedules, Housekeeping)}
 _MIXES = {
-    "flows": 32,
-    "flows,housekeeping": 6,
-    "mailboxes": 16,
+    "flows": 25,
+    "flows,housekeeping": 4,
+    "mailboxes": 19,
     "mailboxes,housekeeping": 6,
-    "deploys": 16,
+    "deploys": 17,
     "deploys,housekeeping": 2,
-    "lines": 12,
+    "lines": 16,
     "lines,housekeeping": 2,
-    "schedules": 5,
+    "schedules": 6,
     "schedules,housekeeping": 2,
     "mailboxes,deploys,lines": 1,
 }
