@@ -44,6 +44,8 @@ class Tuning:
     """How many branches go to another task list together before any has been timed."""
     wide_fork: int = 100
     """A fork that has begun this many branches keeps the loop busy by itself."""
+    passed_as_mail: int = 8
+    """If a mailbox's run leaves more messages than this, they become a backlog."""
     held_bytes: int = 8 << 20
     """Results that wait for a slow loop over a fork are kept up to this much. The rest are read back."""
 

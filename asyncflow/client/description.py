@@ -164,6 +164,8 @@ def describe(
     unfinished = [] if status in FINAL else list(islice(_unfinished(state, now, queues), MOST_STATES))
     mail = [r.decode(each.body) for each in unread if each.body]
     signals = [name for name, _ in unconsumed_signals(state)]
+    for name, (head, end) in state.backlog.queues.items() if state.backlog else ():
+        signals += [name] * (end - head)
     signals += [each.event for each in mail if isinstance(each, r.Signalled)]
     reasons = [str(info) for info, cause in unfinished if cause][:_MOST_NAMES]
     if status == "blocked":

@@ -6,6 +6,8 @@ from asyncflow.core import records as r
 from asyncflow.stores.protocol import UNLISTED, Entry, name_of
 
 REPLIES = "replies"
+IN_BACKLOG = b"backlog"
+"""The value of a message's key while the message is in a backlog, whose keeper the key then belongs to."""
 _ASKING = f"{UNLISTED}ask "
 """Starts the key under which a request is sent, which no signal's key can."""
 

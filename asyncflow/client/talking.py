@@ -75,7 +75,16 @@ def failure_of(id: str, failure: r.Failure) -> RunFailed:
 
 async def holder_of(connection: Connection, id: str, record: r.Signalled) -> str | None:
     """The run that has, or had, the message with this key."""
-    found = await connection.store.entries(keys_of(id), [connection.mail_key(record.sent_as or "")])
+    space, keys = keys_of(id), [connection.mail_key(record.sent_as or "")]
+    found, is_discarded = await connection.store.entries(space, keys), False
+    while found and found[0].value == entries.IN_BACKLOG and not is_discarded:
+        keeper, last = found[0].run, await connection.store.newest(name_of(id))
+        started = await connection.reader(last.id).get(1, 1) if last is not None else None
+        if last and isinstance(started, r.Started) and started.backlog and started.backlog.keeper == keeper:
+            return last.id
+        # The backlog is no more. Either this was drawn meanwhile, or a cancel has discarded it.
+        earlier, found = found, await connection.store.entries(space, keys)
+        is_discarded = found == earlier
     return found[0].run if found else None
 
 

@@ -1,21 +1,23 @@
 """Events: who needs them, who waits for them, and which occurrence goes to whom."""
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from operator import attrgetter
 
 import msgspec
 
+from asyncflow.core.backlog import lacking
 from asyncflow.core.names import INPUT, root_of
 from asyncflow.core.records import Occurrence, Woke
 from asyncflow.core.state import FAILED, OPEN, PENDING, WAIT, Agenda, Node, RunState
 
-_seq = attrgetter("seq")
+_seq, _order = attrgetter("seq"), attrgetter("order")
 
 
 def raise_event(state: RunState, name: str, occurrence: Occurrence) -> None:
     if occurrence.value is not None and name != INPUT:
-        state.unconsumed.setdefault(name, []).append(occurrence)
+        queue = state.unconsumed.setdefault(name, [])
+        insort(queue, occurrence, key=_order) if occurrence.place else queue.append(occurrence)
         if name in state.waiters:
             state.agenda.matchable[name] = None
     if name in state.first or (occurrence.typed is not None and not _may_be_first(state, name, occurrence)):
@@ -104,7 +106,7 @@ def stop_listening(state: RunState, wait: Node) -> None:
 def _oldest(state: RunState, wait: Node, name: str) -> int | None:
     """The index of the oldest occurrence of `name` that `wait` may take."""
     queue = state.unconsumed.get(name, ())
-    index = bisect_right(queue, wait.added, key=_seq) if wait.fresh else 0
+    index = bisect_right(queue, wait.added, key=_order) if wait.fresh else 0
     if index >= len(queue) or (wait.strict and wait.due is not None and queue[index].sent_at > wait.due):
         return None
     return index
@@ -155,7 +157,7 @@ def as_completed(state: RunState, name: str, occurrence: Occurrence) -> Occurren
 
 
 def give_back(state: RunState, name: str, occurrence: Occurrence) -> None:
-    insort(state.unconsumed.setdefault(name, []), occurrence, key=attrgetter("seq", "part"))
+    insort(state.unconsumed.setdefault(name, []), occurrence, key=attrgetter("order", "part"))
     state.agenda.matchable[name] = None
 
 
@@ -174,7 +176,11 @@ def unconsumed_signals(state: RunState) -> list[tuple[str, Occurrence]]:
 def discard(state: RunState, name: str, seq: int) -> None:
     """Drop a signal that is among those."""
     queue = state.unconsumed[name]
-    del queue[bisect_right(queue, seq, key=_seq) - 1]
+    drawn = bisect_left(queue, 0, key=_order)
+    index = bisect_right(queue, seq, drawn, key=_seq) - 1
+    if index < drawn or queue[index].seq != seq:
+        index = bisect_right(queue, seq, 0, drawn, key=_seq) - 1
+    del queue[index]
     if not queue:
         del state.unconsumed[name]
     if name in state.first and state.first[name].seq == seq:
@@ -183,7 +189,7 @@ def discard(state: RunState, name: str, seq: int) -> None:
 
 def matches(state: RunState) -> Iterator[Woke]:
     """The waits that can end, longest waiter first. Apply each record before taking the next."""
-    while state.agenda.matchable:
+    while state.agenda.matchable and not (state.backlog and lacking(state)):
         names, state.agenda.matchable = state.agenda.matchable, {}
         waits = {}
         for name in names:
@@ -193,8 +199,10 @@ def matches(state: RunState) -> Iterator[Woke]:
                     state.agenda.matchable[name] = None
                     break
         for _, wait in sorted(waits.items()):
+            if state.backlog and lacking(state):
+                return
             choices = [
-                (state.unconsumed[name][index].seq, name)
+                (state.unconsumed[name][index].order, name)
                 for name in wait.needs
                 if (index := _oldest(state, wait, name)) is not None
             ]

@@ -10,7 +10,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncflow.core import chunks, events, reopening, repair, tree
+from asyncflow.core import backlog, chunks, events, reopening, repair, tree
 from asyncflow.core import records as r
 from asyncflow.core.barrier import Barrier, note
 from asyncflow.core.names import ADDED, INPUT, parent_of, root_of
@@ -44,6 +44,8 @@ def _started(state: RunState, record: r.Started) -> None:
     state.machine, state.nonce, state.start_at = record.machine, record.nonce, record.at
     state.parent, state.trace = record.parent, record.trace
     state.priority, state.held, state.labels = record.priority, record.held, record.labels
+    if (inherited := record.backlog) is not None:
+        state.backlog = r.Backlog(inherited.keeper, inherited.places, dict(inherited.queues))
     events.raise_event(state, INPUT, Occurrence(state.seq, record.input, checked=record.checked))
 
 
@@ -269,6 +271,9 @@ def _signalled(state: RunState, record: r.Signalled) -> None:
     if record.is_message:
         occurrence.message_key, occurrence.early = record.sent_as or "", record.early
         state.messages += 1
+    if record.place:
+        occurrence.place = record.place
+        backlog.note_drawn(state, record.event)
     events.raise_event(state, record.event, occurrence)
 
 
@@ -379,6 +384,8 @@ def _patched(state: RunState, record: r.Patched) -> None:
 def _closed(state: RunState, record: r.Closed) -> None:
     state.closed_as_failed = record.status == "failed"
     state.completed = record.status == "completed"
+    if record.status != "failed":
+        state.backlog = None
     if state.messages and state.completed:
         for name, occurrence in reversed(events.unconsumed_signals(state)):
             if occurrence.message_key:  # it is the successor's now

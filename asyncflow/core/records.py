@@ -54,6 +54,12 @@ class Occurrence(Stored):
     message_key: str = ""
     """Its key, if it was sent to a mailbox."""
     early: bool = False
+    place: int = 0
+
+    @property
+    def order(self) -> int:
+        """What is drawn from a backlog came before all else, whenever it was folded."""
+        return self.place - (1 << 62) if self.place else self.seq
 
     @property
     def is_compound(self) -> bool:
@@ -85,6 +91,17 @@ class Growth(Stored):
     branches: list[AddBranch] = []
 
 
+class Backlog(Stored):
+    """Where the messages are that a mailbox's runs have left."""
+
+    keeper: str
+    """The run that began it. Its entries belong to that run until they are drawn."""
+    places: int
+    """How many messages have joined it."""
+    queues: dict[str, tuple[int, int]]
+    """For each event that has any, the range of their indexes."""
+
+
 class Started(Stored, tag="started"):
     machine: str
     input: bytes
@@ -97,6 +114,7 @@ class Started(Stored, tag="started"):
     held: tuple[int, ...] = ()
     """The gates of limits that the callers of a child run hold, once for each."""
     labels: dict[str, str] | None = None
+    backlog: Backlog | None = None
 
 
 class Declared(Stored, tag="declared"):
@@ -306,6 +324,8 @@ class Signalled(Stored, tag="signalled"):
     """It was sent to a mailbox, and passes to a successor if this run completes without consuming it."""
     early: bool = False
     """A message that was there when the run began."""
+    place: int = 0
+    """For one that is drawn from a backlog, its number among all that have joined that."""
 
 
 class Completed(Stored, tag="completed"):

@@ -10,7 +10,7 @@ from typing import Final
 import msgspec
 
 from asyncflow.core.barrier import Barrier
-from asyncflow.core.records import AddBranch, Args, Failure, Growth, Occurrence, Origin, Stored
+from asyncflow.core.records import AddBranch, Args, Backlog, Failure, Growth, Occurrence, Origin, Stored
 
 # Kinds of node.
 STATE: Final = 0
@@ -188,6 +188,9 @@ class RunState(msgspec.Struct):
     outputs: set[str] = set()
     """The events of those states whose results have another name than they do."""
     agenda: Agenda = msgspec.field(default_factory=Agenda)
+
+    backlog: Backlog | None = None
+    """What is left of the one that it began with."""
 
     def children(self, node: Node) -> list[Node]:
         return [self.nodes[path] for path in node.children] if node.children else []

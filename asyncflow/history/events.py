@@ -11,7 +11,18 @@ from asyncflow.codec import Codec
 from asyncflow.core import records as r
 from asyncflow.core.names import show
 
-_BOOKKEEPING = ("typed", "sent_as", "sent_at", "part", "forgets", "returned", "message_key", "is_message", "early")
+_BOOKKEEPING = (
+    "typed",
+    "sent_as",
+    "sent_at",
+    "part",
+    "forgets",
+    "returned",
+    "message_key",
+    "is_message",
+    "early",
+    "place",
+)
 
 
 @attrs.define

@@ -59,6 +59,27 @@ def wait(
 ) -> Coroutine[Any, Any, T]: ...
 @overload
 def wait(
+    event: Event[T],
+    second: Event[U],
+    /,
+    *,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, T | U]: ...
+@overload
+def wait(
+    event: Event[T],
+    second: Event[U],
+    third: Event[V],
+    /,
+    *,
+    timeout: Duration | datetime | None = None,
+    fresh: bool = False,
+    key: str | None = None,
+) -> Coroutine[Any, Any, T | U | V]: ...
+@overload
+def wait(
     event: Need,
     *more: Need,
     timeout: Duration | datetime | None = None,

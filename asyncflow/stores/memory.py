@@ -11,6 +11,7 @@ from operator import attrgetter
 import attrs
 
 from asyncflow.errors import UsageError
+from asyncflow.stores.heirs import Heir
 from asyncflow.stores.memory_oversight import MemoryOversight
 from asyncflow.stores.memory_queues import Queues
 from asyncflow.stores.priorities import claim_by_priority
@@ -238,6 +239,8 @@ class MemoryStore:
             last = self._runs[op.after].row
             last.superseded, last.epoch = True, last.epoch + 1
             self._memory.successors.setdefault(name_of(op.id), {})[op.id] = None
+        if isinstance(op, Heir) and op.keeps in self._runs:
+            self._runs[op.keeps].watchers[op.id] = self._runs[op.id].watching[op.keeps] = None
         for message in op.messages:
             self._deliver(self._runs[op.id], message)
 
@@ -249,6 +252,8 @@ class MemoryStore:
         if (run := self._runs.get(entry.run)) is not None:
             space = self._memory.entries.setdefault(entry.space, {})
             if not (entry.first_wins and entry.key in space):
+                if entry.key in space:
+                    del self._runs[space[entry.key].run].entries[entry.space, entry.key]
                 space[entry.key] = Entry(entry.run, entry.space, entry.key, entry.value)
                 run.entries[entry.space, entry.key] = None
 
@@ -262,7 +267,7 @@ class MemoryStore:
     def _hand_over(self, run: _Run, successor: Create | None, now: float) -> None:
         if successor is None:
             run.row.status = "running"
-        elif successor.messages or run.messages:
+        elif successor.messages or isinstance(successor, Heir) or run.messages:
             self._make(successor, now)
             for id, message in run.messages.items():
                 del run.inbox[id]

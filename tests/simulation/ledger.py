@@ -125,7 +125,7 @@ class Ledger:
         if type(operation) is Send:
             self._sent(operation, now)
             return [(operation, [r.decode(operation.body)])]
-        if type(operation) is Create:
+        if isinstance(operation, Create):
             self._created(store, operation, now)
         else:
             self._appended(store, operation)
@@ -138,7 +138,7 @@ class Ledger:
                 book.records.append(record)
                 self._note(id, book, record)
         told = [(operation, book.records[before:])]
-        if type(operation) is Create:
+        if isinstance(operation, Create):
             for message in operation.messages:
                 told += self.accepted(store, message, now)
         elif operation.status == "completed":

@@ -37,6 +37,7 @@ _BOUNDS = {
     "wide_fork": (1,),
     "waiting_branches": (0,),
     "purge_rows": (1, 3),
+    "passed_as_mail": (0, 0, 1),
 }
 """Small programs reach these only if they are lowered, so each seed lowers some."""
 

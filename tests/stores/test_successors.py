@@ -3,7 +3,9 @@
 import asyncio
 
 import pytest
+from msgspec.structs import astuple
 
+from asyncflow.stores.heirs import Heir
 from asyncflow.stores.protocol import SUCCESSOR, Entry, keys_of
 from tests.stores.operations import NOW, append, bodies, claim, commit, create, land, own, poll, release, row, send
 
@@ -62,6 +64,17 @@ async def test_a_successor_with_no_messages_or_of_a_refused_append_is_not_made(s
     await release(store, "a", "completed", read=[mail.id], successor=successor(2))
     last = await store.newest("a")
     assert (last.id, last.status, last.superseded) == ("a", "completed", False)
+
+
+async def test_a_successor_that_keeps_a_run_is_made_without_messages_and_holds_off_its_purge(store):
+    await own(store, "a")
+    second = Heir(*astuple(successor(2)), keeps="a")
+    await release(store, "a", "completed", successor=second)
+    await purge(store)
+    assert len(await store.get(["a", second.id])) == 2
+    await release(store, second.id, "cancelled")
+    await purge(store)
+    assert await store.newest("a") is None
 
 
 async def test_a_run_does_not_complete_with_an_unread_message_and_no_successor(store):

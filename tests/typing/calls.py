@@ -145,6 +145,8 @@ async def forks() -> None:
 async def events() -> None:
     assert_type(await wait(APPROVAL, VETO, timeout=1), bool)
     assert_type(await wait(NAMES), list[str])
+    assert_type(await wait(APPROVAL, NAMES), bool | list[str])
+    assert_type(await wait(APPROVAL, NAMES, Event("count", int)), bool | list[str] | int)
     assert_type(await wait("anything"), Any)
     await wait(APPROVAL, timeout="1h")  # type: ignore[call-overload]
     assert_type(await wait(add_state("more", spell, 1)), str)

@@ -29,6 +29,7 @@ class Unwritten:
         self.get, self.read = functools.partial(self._ask, store.get), functools.partial(self._ask, store.read)
         self.watched_by = functools.partial(self._ask, store.watched_by)
         self.newest = functools.partial(self._ask, store.newest)
+        self.entries = functools.partial(self._ask, store.entries)
         self._heads: dict[str, int] = {}
 
     async def _ask(self, read: Any, *args: object) -> Any:

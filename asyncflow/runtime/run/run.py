@@ -21,6 +21,7 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple, cast
 
 from asyncflow.client import entries
 from asyncflow.core import records as r
+from asyncflow.core.backlog import lacking
 from asyncflow.core.events import matches
 from asyncflow.core.fold import apply
 from asyncflow.core.names import parent_of, storable
@@ -43,6 +44,7 @@ from asyncflow.runtime.run.unfinished import UnfinishedChildren
 from asyncflow.runtime.run.windows import ForkWindows
 from asyncflow.runtime.shared.empty import NO_DICT
 from asyncflow.runtime.shared.services import Services
+from asyncflow.stores.heirs import Heir
 from asyncflow.stores.protocol import ENDED, Checkpoint, Status, name_of
 from asyncflow.stores.turns import Turns
 from asyncflow.waiting import Slots
@@ -98,6 +100,7 @@ class OwnedRun(abc.ABC):
     """If it was at rest when it was claimed."""
     _declared_at = 0
     """The record that gave a claimed run its states. A later owner would make it again, so they do not wait."""
+    _is_drawing = _has_deferred = _expects_mail = False
     is_rehearsal = False
     """Its recorded calls are only being gone over, to see whether this code fits them."""
 
@@ -143,6 +146,9 @@ class OwnedRun(abc.ABC):
     @abc.abstractmethod
     def fire(self, paths: list[str]) -> None:
         """Start the top-level nodes that have become ready."""
+
+    @abc.abstractmethod
+    def _fold_deferred_mail(self) -> None: ...
 
     async def permit(self, node: Node, check_arguments: Callable[[], object]) -> None:
         """Wait until an attempt may begin: the lease holds, and the run has not been lost while it did not."""
@@ -206,6 +212,8 @@ class OwnedRun(abc.ABC):
             while not self.has_left and ((agenda := state.agenda).ready or agenda.matchable or agenda.cancelled):
                 if agenda.matchable:
                     self.end_matched_waits()
+                if state.backlog and lacking(state):
+                    break
                 for path in agenda.take_cancelled() if agenda.cancelled else ():
                     if path in members:
                         members[path].on_cancel()
@@ -215,10 +223,50 @@ class OwnedRun(abc.ABC):
                     self.fire(agenda.take_ready())
                 elif agenda.ready:
                     self.journal.after(functools.partial(self.fire, agenda.take_ready()))
-            if not state.active and not self.has_left:
+            if state.backlog and (names := lacking(state)):
+                self._draw_soon(names)
+            elif not state.active and not self.has_left:
                 self._close(closed) if (closed := verdict(state)) else self.check_rest()
         finally:
             self._reacting = False
+
+    def defers_to_backlog(self) -> bool:
+        """Whether older messages must be drawn before mail or a deadline may take effect."""
+        defers = bool(self.state.backlog and lacking(self.state))
+        self._has_deferred |= defers
+        return defers
+
+    def expect_mail(self, expected: bool) -> None:
+        """While a poll could bring only part of its mail, a mailbox's run puts off completing.
+
+        Otherwise the store would move all the rest to the successor, and nearly as much to the next.
+        """
+        with self.together():
+            self._expects_mail = expected
+
+    def _draw_soon(self, names: list[str]) -> None:
+        if not (self._is_drawing or self.has_left):
+            self._is_drawing = True
+            self.spawn(self._draw, names)
+
+    async def _draw(self, names: list[str]) -> None:
+        drawn = await handover.draw(self.services.store, self.id, self.state, names)
+        if not drawn and self.is_rehearsal:  # a worker has taken the run further
+            self.hand_back()
+        elif not drawn:
+            await self.journal.confirmed()
+            self.block("the store has lost messages of its backlog")
+        self._is_drawing = False
+        with self.together():
+            for record, own in () if self.has_left else drawn:
+                self.record(record)
+                for entry in own:
+                    self.journal.put(entry)
+            self.end_matched_waits()
+            self._fold_deferred_mail()
+        if self._has_deferred and not self.has_left:
+            self._has_deferred = False
+            self._holder.on_timer(self)
 
     def end_matched_waits(self) -> None:
         for woke in () if self.has_left else matches(self.state):
@@ -388,7 +436,7 @@ class OwnedRun(abc.ABC):
             timers.end_pause(node.path)
 
     def expire(self, now: float) -> None:
-        while self._timers is not None and (path := self._timers.take_due(now)) is not None:
+        while self._timers and not self.defers_to_backlog() and (path := self._timers.take_due(now)) is not None:
             self.wake()
             if path == START:
                 self.fire(self._timers.take_delayed())
@@ -423,7 +471,7 @@ class OwnedRun(abc.ABC):
 
     def is_settled(self) -> bool:
         """Whether all that its records call for has been begun."""
-        return not (self.journal.is_awaited or self.phase is LOADING)
+        return not (self.journal.is_awaited or self.phase is LOADING or self._is_drawing or self._expects_mail)
 
     def is_at_rest(self) -> bool:
         return self.is_settled() and self.scheduler.are_idle()
@@ -474,6 +522,11 @@ class OwnedRun(abc.ABC):
             self.hand_back()
 
     def _close(self, closed: r.Closed) -> None:
+        if self._expects_mail and self.state.messages and closed.status == "completed":
+            return
+        if self.state.backlog and closed.status == "completed" and handover.has_consumed_none(self.state):
+            self._draw_soon(list(self.state.backlog.queues))  # to reject them all
+            return
         for name, output in closed.outputs.items() if closed.single else ():
             if output.is_compound:
                 self.complete(name, output, self.plan.output)
@@ -497,9 +550,14 @@ class OwnedRun(abc.ABC):
         for rejected in unwanted:
             self._note_rejected(rejected)
             self.record(rejected)
-        successor = handover.successor(self.id, self.state, self.services.clock.time())
+        now, most = self.services.clock.time(), self.services.tuning.passed_as_mail
+        successor, backlog = handover.successor(self.id, self.state, now, most)
         self.record(closed)
         self.journal.hand_over(successor)
+        for entry in backlog:
+            self.journal.put(entry)
+        if isinstance(successor, Heir):
+            self.journal.unwatch([successor.keeps])
         return self.state.rejection if unwanted else None
 
     def block(self, reason: str) -> asyncio.CancelledError:

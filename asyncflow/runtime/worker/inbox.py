@@ -14,8 +14,12 @@ from asyncflow.stores.protocol import Mail
 class Inbox:
     """Mail stays in the store until the commit that folds it, so a poll may bring the same again."""
 
+    deferred_at = 0.0
+
     def __init__(self) -> None:
         self._unread: list[Mail] = []
+        self._early: set[int] = set()
+        """The mail that was there when the run began."""
 
     @property
     def has_unread(self) -> bool:
@@ -27,8 +31,13 @@ class Inbox:
 
     def fold_into(self, run: OwnedRun, now: float, is_beginning: bool = False) -> None:
         unread, self._unread = self._unread, []
+        if is_beginning:
+            self._early = {mail.id for mail in unread}
         with run.together():
-            for mail in unread:
+            for count, mail in enumerate(unread):
+                if run.defers_to_backlog():
+                    self._unread, self.deferred_at = unread[count:], now
+                    return
                 # However late both are folded, a deadline and a signal take effect in the order of their times.
                 run.expire(min(math.nextafter(mail.at, 0), now))
                 if run.has_left:
@@ -41,7 +50,7 @@ class Inbox:
                 elif isinstance(record, r.News):
                     run.on_child_ended(record.id, None)
                 elif isinstance(record, r.Signalled):
-                    _fold_signal(run, record, mail.at, is_beginning)
+                    _fold_signal(run, record, mail.at, mail.id in self._early)
                 elif isinstance(record, r.Published):
                     run.report(record)
                 elif isinstance(record, r.Cancelled) and run.state.completed:
@@ -68,10 +77,10 @@ def cancels(mail: Iterable[Mail]) -> list[r.Cancelled]:
     return [record for record in records if isinstance(record, r.Cancelled)]
 
 
-def _fold_signal(run: OwnedRun, sent: r.Signalled, at: float, is_beginning: bool) -> None:
+def _fold_signal(run: OwnedRun, sent: r.Signalled, at: float, is_early: bool) -> None:
     """One that fitted its type at the sender is taken as it is. If it cannot be read here, the run blocks then."""
     if not sent.typed and (unfit := run.plan.why_unfit(sent.event, sent.value, run.state)):
         run.reject(r.Rejected(sent.event, storable(unfit)), sent)
     else:
-        sent.typed, sent.sent_at, sent.early = bool(sent.typed), at, sent.is_message and is_beginning
+        sent.typed, sent.sent_at, sent.early = bool(sent.typed), at, sent.is_message and is_early
         run.record(sent)

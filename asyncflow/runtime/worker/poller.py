@@ -45,6 +45,8 @@ class Poller:
     _most = _CLAIM
     """About as many runs as a claim can bring the histories of."""
     _seen_commits = -1
+    _cut_short: OwnedRun | None = None
+    """The run in whose mail the last poll reached its limit."""
 
     def __init__(self, services: Services, queues: Mapping[str, Queue], table: RunTable) -> None:
         self._services, self._table = services, table
@@ -255,6 +257,9 @@ class Poller:
         for id, mail in itertools.groupby(work.mail, attrgetter("run")):
             if addressee := table.runs.get(id):
                 addressee.guard(functools.partial(addressee.receive, list(mail), now))
+        earlier, self._cut_short = self._cut_short, table.runs.get(work.mail[-1].run) if work.more_mail else None
+        for each in filter(None, [earlier, self._cut_short]):
+            each.guard(functools.partial(each.expect_mail, each is self._cut_short))
         if not work.more_mail:
             due, self._timers_due = self._timers_due, {}
             for each in due:

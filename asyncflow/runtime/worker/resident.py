@@ -119,6 +119,10 @@ class Resident(OwnedRun):
             self.wake()
             self._inbox.fold_into(self, now)
 
+    def _fold_deferred_mail(self) -> None:
+        if self._inbox is not None and self._inbox.has_unread:
+            self._inbox.fold_into(self, self._inbox.deferred_at)
+
     def attempts(self) -> list[Attempt]:
         return [each for each in list(self.scheduler.members.values()) if isinstance(each, Attempt)]
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from asyncflow.stores.heirs import Heir
 from asyncflow.stores.protocol import ENDED, FINAL, Append, Checkpoint, Create, Entry, Operation, Send, keys_of, name_of
 from asyncflow.stores.sqlite import offers, queues, reads
 from asyncflow.stores.sqlite.schema import Check, begin
@@ -194,6 +195,8 @@ def _create(db: Connection, ops: list[Create], worker: str | None, now: float) -
         if op.after is not None:
             db.execute("update all_runs set superseded = 1, epoch = epoch + 1 where id = ?", [op.after])
             db.execute(f"insert into successors values(?, {_NUMBER})", [name_of(op.id), op.id])
+        if isinstance(op, Heir):
+            _many(db, _WATCH, [(op.keeps, op.id)])
         for message in op.messages:
             _send(db, message, is_known_to_be_new=True)
     return True
@@ -205,10 +208,10 @@ def _is_succeedable(db: Connection, id: str) -> bool:
 
 
 def _with_unread_messages(db: Connection, id: str, successor: Create) -> Create | None:
-    """It takes them out of the run's inbox. None if the successor would have no messages."""
+    """It takes them out of the run's inbox. None if the successor would have no messages and no backlog."""
     unread = sorted(db.execute(_TAKE_MESSAGES, [id]).fetchall())
     messages = [*successor.messages, *[Send(successor.id, k, body, at, is_message=True) for _, k, body, at in unread]]
-    return msgspec.structs.replace(successor, messages=messages) if messages else None
+    return msgspec.structs.replace(successor, messages=messages) if messages or isinstance(successor, Heir) else None
 
 
 def _put(db: Connection, entries: Sequence[Entry]) -> None:

@@ -98,6 +98,7 @@ begin
         update runs set superseded = true where number = predecessor;
         insert into successors values (brief(split_part(op ->> 'id', chr(30), 1)), made);
     end if;
+    insert into watchers select number, made from run_named(op ->> 'keeps');
     perform post_message(made, op ->> 'id', key, at, substring(blob, start, size))
     from jsonb_to_recordset(op -> 'messages') sent(key text, at float8, start integer, size integer);
     return made;
@@ -132,7 +133,9 @@ declare
     made bigint;
     unread record;
 begin
-    if op -> 'messages' = '[]' and not exists(select from inbox where run = ending and key is not null) then
+    if op -> 'messages' = '[]' and op ->> 'keeps' is null
+        and not exists(select from inbox where run = ending and key is not null)
+    then
         return;
     end if;
     perform create_runs(jsonb_build_array(op), blob, null, now);
