@@ -135,7 +135,15 @@ class Connection:
         return blocked
 
     async def queueing(self, row: Row) -> list[Queueing]:
-        return [] if row.status in ENDED else await self.store.queueing(row.id)
+        """The limits that the run's calls wait for. A call on another task list is named by the id of its own run."""
+        if row.status in ENDED:
+            return []
+        children = await self.store.watched_by(row.id) if row.status == "waiting" else []
+        tasks = [each for each in children if each.status == "waiting" and UNLISTED in each.machine]
+        found = await self.store.queueing(row.id)
+        for task in sorted(tasks, key=lambda each: each.number)[:_MOST_LOOKS]:
+            found += [Queueing(task.id, each.limit, each.holders) for each in (await self.store.queueing(task.id))[:1]]
+        return found
 
     async def state(self, row: Row) -> RunState:
         checkpoint = await self.store.checkpoint(row.id) if row.checkpoint else None

@@ -137,8 +137,8 @@ def _unfinished(state: RunState, now: float, queues: Mapping[str, Queueing]) -> 
                 beneath = [each for each in beneath if each.status != OPEN or each.children]
                 beneath += [chunk for chunk in chunks if chunk.status == OPEN]
             waits_for = _waits_for(state, node, now)
-            if node.path in queues:
-                beneath, waits_for = [], _in_queue(queues[node.path])
+            if queues and (queueing := queues.get(state.child_id(node) if node.kind == CHILD else node.path)):
+                beneath, waits_for = [], _in_queue(queueing)
             if node.kind == JOIN and queues:  # so that the few branches that are shown include one that waits
                 beneath.sort(key=lambda branch: not next(iter(queues)).startswith(branch.path))
             info = StateInfo(name, "waiting" if waits_for else "running", waits_for, node.failures)

@@ -90,7 +90,7 @@ def yielded(state: RunState, record: r.Yielded) -> None:
 
 
 def resent(state: RunState, record: r.Resent) -> None:
-    join = state.nodes[record.path]
+    join, state.held = state.nodes[record.path], record.held
     state.cancelled, state.cancelled_by, state.completed = False, None, False
     join.status, join.settled, join.cancelled = OPEN, 0, False
     barrier_of(join).failed = []

@@ -243,6 +243,8 @@ class Resent(Stored, tag="resent"):
 
     path: str
     branches: dict[str, bool]
+    held: tuple[int, ...] = ()
+    """The gates that its callers hold now."""
 
 
 class News(Stored, tag="news"):
@@ -443,6 +445,8 @@ class Retried(Stored, tag="retried"):
     rematch: bool = False
     blocked: bool = False
     """The run was blocked, which `force` takes to mean that no worker can read a signal."""
+    held: tuple[int, ...] | None = None
+    """From a parent: the gates that the run's callers hold now."""
 
 
 class Rewound(Stored, tag="rewound"):

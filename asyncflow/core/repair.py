@@ -49,6 +49,8 @@ def refusal(state: RunState, record: Repair) -> str | None:
 
 
 def retry(state: RunState, record: Retried) -> None:
+    if record.held is not None:
+        state.held = record.held
     for name, value in record.events.items():
         source = state.first[name].source if name in state.first else ""
         state.first[name] = Occurrence(state.seq, value, source)

@@ -24,6 +24,7 @@ from asyncflow import (
     sleep,
     wait,
 )
+from asyncflow.client import fleet
 from asyncflow.inspection.inspector import Inspector
 from asyncflow.testing import VirtualClock
 from tests.support import eventually, forever, reaches
@@ -478,3 +479,65 @@ async def test_retry_after_counts_in_a_group_with_other_errors(m):
     async with Runtime(m, store="memory://", clock=clock) as runtime:
         await runtime.run(m)
     assert began == [(1, 0), (1, 30), (2, 30.1)]
+
+
+@pytest.mark.parametrize("through", ["child", "task list", "fork"])
+async def test_a_retry_goes_on_once_the_callers_limit_has_been_removed(start, through):
+    def define(outer):
+        one, m, inner = Limit("one", at_once=1), Machine("m"), Machine("inner")
+
+        @inner.state(limits=[one])
+        async def only(is_rival: bool) -> None:
+            if is_rival:
+                await wait("go")
+
+        @m.task(limits=[one], task_list="far")
+        async def beneath(_: int) -> None: ...
+
+        @m.state(limits=[one] * outer)
+        async def main() -> None:
+            await (
+                child(inner, False) if through == "child" else fork(beneath, [0]) if through == "fork" else beneath(0)
+            )
+
+        return m, inner
+
+    runtime = await start(*define(outer=True))
+    run = await runtime.start("m", id="r")
+    for _ in range(2):
+        with pytest.raises(RunFailed, match="its own callers hold all 1"):
+            await run.result()
+        await run.retry()
+    await reaches(run, "failed")
+    await runtime.aclose()
+    runtime = await start(*define(outer=False))
+    await (rival := await runtime.start("inner", True)).until_waiting()
+    await (run := await runtime.get("r")).retry()
+    await eventually(lambda: is_queued(runtime))
+    await rival.signal("go")
+    await run.result()
+
+
+async def is_queued(client):
+    return any(each.waiting for each in await fleet.limits(await client.connection()))
+
+
+@pytest.mark.parametrize("is_forked", [False, True])
+async def test_a_run_names_the_limit_that_its_call_on_another_list_waits_for(start, m, is_forked):
+    one = Limit("one", at_once=1)
+
+    @m.task(limits=[one])
+    async def hold() -> None:
+        await wait("never")
+
+    @m.task(limits=[one], task_list="far")
+    async def far(_: int) -> None: ...
+
+    @m.state
+    async def main(holds: bool) -> None:
+        await (hold() if holds else fork(far, range(2)) if is_forked else far(0))
+
+    runtime = await start(m)
+    await (await runtime.start(m, True, id="holder")).until_waiting()
+    run = await runtime.start(m, False)
+    await eventually(lambda: says(run, "the limit 'one', which is held by 'holder'"))

@@ -96,7 +96,7 @@ class Turn:
         return self._ask(self._rates, order)
 
     def _refuse_deadlock(self) -> None:
-        held = [*self._run.state.held, *self._tickets.held_above(self._node)]
+        held = self._run.held_above(self._node)
         for id, (bound, _) in self._gates.items() if held else ():
             if not bound.paces and held.count(id) >= bound.size:
                 raise Refused(

@@ -172,7 +172,7 @@ class ChildRun:
         if closed.failure is None:
             return self._failed("RunCancelled", f"the child run {shown(id)!r} was cancelled")
         if node.repaired and node.failure is not None and node.failure.repairs == closed.repairs:
-            return await self._repair(r.Retried(force=node.forced), closed)
+            return await self._repair(r.Retried(force=node.forced, held=self._run.held_above(node)), closed)
         return r.Failed(node.path, msgspec.structs.replace(closed.failure, repairs=closed.repairs))
 
     async def _begin(self, id: str, exactly: bool) -> bool:

@@ -376,10 +376,14 @@ class OwnedRun(abc.ABC):
     def on_turns_stored(self, turns: Turns) -> None:
         self.open_tickets().stored(turns.asks)
 
+    def held_above(self, node: Node) -> tuple[int, ...]:
+        """The gates that its callers hold, in this run and in its ancestors, once for each."""
+        return (*self.state.held, *(self.tickets.held_above(node) if self.tickets else ()))
+
     def start_of(self, child: Node, is_checked: bool, nonce: str) -> r.Started:
         """The first record of a child run, with what it inherits."""
         assert child.args is not None
-        state, held = self.state, self.tickets.held_above(child) if self.tickets else ()
+        state = self.state
         return r.Started(
             child.task,
             child.args[0],
@@ -387,7 +391,7 @@ class OwnedRun(abc.ABC):
             nonce,
             parent=self.id,
             priority=state.priority,
-            held=(*state.held, *held),
+            held=self.held_above(child),
             labels=state.labels,
         )
 

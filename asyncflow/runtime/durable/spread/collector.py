@@ -100,7 +100,8 @@ class Collector(ChildRun):
 
     async def _resend(self) -> r.Record | None:
         connection, read = self._connection, self._chunk.read
-        resent = r.Resent(self._there, {key: branch.forced for key, branch in self._open.items()})
+        forced = {key: branch.forced for key, branch in self._open.items()}
+        resent = r.Resent(self._there, forced, self._run.held_above(self._node))
         while not self._run.is_rehearsal and (await connection.row(self._id)).seq == read:
             row = await seize(connection, self._id)
             if row.seq != read:
