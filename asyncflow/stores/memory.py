@@ -217,6 +217,8 @@ class MemoryStore:
         else:
             last = self._newest(name_of(op.id))
             new = last is not None and last.id == op.after and last.status in FINAL
+        if op.watchers_epoch is not None:
+            new = new and op.watcher in self._runs and self._runs[op.watcher].row.epoch == op.watchers_epoch
         if new:
             self._make(op, now)
         if op.watcher in self._runs and op.id in self._runs:

@@ -131,6 +131,8 @@ class Create(Value):
     """The newest run of its name, which must be final and whose epoch rises. If None, the name must have no run."""
     messages: Sequence["Send"] = ()
     labels: str | None = None
+    watchers_epoch: int | None = None
+    """If given, it is refused unless the watcher has this epoch. A taken id is no fence, as its run may be deleted."""
 
     def is_plain_start(self) -> bool:
         """Whether it only begins a run on this worker. It compares the whole, as `Append.is_step` does."""

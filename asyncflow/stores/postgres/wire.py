@@ -99,6 +99,7 @@ class _Packer:
             due=op.due,
             priority=op.priority,
             parent=op.watcher,
+            parents_epoch=op.watchers_epoch,
             labels=op.labels,
             count=op.batch.count,
             time=op.batch.time,

@@ -49,6 +49,7 @@ _WATCH = (
     from (values {}) v join all_runs run on run.id = column1 join all_runs watcher on watcher.id = column2""",
     "(?,?)",
 )
+_HAS_EPOCH = "select 1 from all_runs where id = ? and epoch = ?"
 _WATCHERS = """select watcher.number, run.id from json_each(?) ended
     cross join all_runs run on run.id = ended.value
     cross join watchers on watchers.run = run.number
@@ -133,6 +134,8 @@ def _write(db: Connection, ops: Sequence[Operation], worker: str | None, now: fl
             continue
         if isinstance(op, Create):
             if op.after is not None and not _is_succeedable(db, op.after):
+                return False
+            if op.watchers_epoch is not None and not db.execute(_HAS_EPOCH, [op.watcher, op.watchers_epoch]).fetchall():
                 return False
             creates.append(op)
             continue

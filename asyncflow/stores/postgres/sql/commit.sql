@@ -54,10 +54,11 @@ begin
             case when op.status in ('completed', 'cancelled') then now end, op.priority, stamped, op.parent, op.labels
         from jsonb_to_recordset(ops) op(
             id text, machine text, status text, owned boolean, epoch bigint, count integer, due float8, priority integer,
-            parent text, labels text
+            parent text, parents_epoch bigint, labels text
         )
         where not exists(select from run_named(op.id))
             and not exists(select from successors where of_name = brief(op.id) offset 0)
+            and (parents_epoch is null or parents_epoch = (select epoch from run_named(op.parent)))
         on conflict do nothing
         returning number, id
     ), op as (
