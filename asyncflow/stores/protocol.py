@@ -331,7 +331,7 @@ class Store(Protocol):
     async def checkpoint(self, id: str) -> Checkpoint | None: ...
 
     async def queueing(self, id: str) -> list[Queueing]:
-        """For each of the first `MOST_NAMED` of the run's waiting tickets, the limit at which its lane waits."""
+        """For each of the run's waiting tickets, the limit at which its lane waits."""
 
     async def purge(self, before: float, limit: int) -> bool:
         """Delete up to `limit` rows of final runs that no unfinished run watches. True if more may be left.
