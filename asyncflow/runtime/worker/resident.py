@@ -123,6 +123,10 @@ class Resident(OwnedRun):
         if self._inbox is not None and self._inbox.has_unread:
             self._inbox.fold_into(self, self._inbox.deferred_at)
 
+    def on_drop(self, accepted: bool) -> None:
+        super().on_drop(accepted)
+        self.tickets = self.chunk = None  # they refer back to it, which would leave it to the garbage collector
+
     def attempts(self) -> list[Attempt]:
         return [each for each in list(self.scheduler.members.values()) if isinstance(each, Attempt)]
 
