@@ -168,18 +168,27 @@ class Connection:
         return started
 
     async def start(
-        self, id: str, started: r.Started, plan: Plan | None, within: Transaction | None = None, exactly: bool = False
+        self,
+        id: str,
+        started: r.Started,
+        plan: Plan | None,
+        within: Transaction | None = None,
+        exactly: bool = False,
+        parents_epoch: int | None = None,
     ) -> tuple[str, bool]:
         """Create the run, or make sure that the newest under its id is the same. Gives its id, and whether it is new.
 
         With `exactly`, it is the run of that very id that must be the same, even if others have succeeded it.
+        A child that is not there, and whose parent has left that epoch, raises `RunNotFound`.
         """
         store, pause = within or self.store, 0.001
         self.traced(started)
-        while not await self._create(id, started, within):
+        while not await self._create(id, started, within, parents_epoch):
             if (rows := await store.get([id])) and (exactly or not rows[0].superseded):
                 self._check_same(await Reader(store.read, id).get(1, 1), name_of(id), started, plan)
                 return id, False
+            if parents_epoch is not None and (await self.row(started.parent or "")).epoch != parents_epoch:
+                raise RunNotFound(f"the store has no run {shown(id)!r}, and its parent has another owner")
             if (last := await store.newest(name_of(id))) is None:
                 # Purged just now, or held by an application's open transaction.
                 await asyncio.sleep(pause := min(2 * pause, _MOST_PAUSE))
@@ -195,10 +204,11 @@ class Connection:
         if not (typed or (either_loose and self.codec.same(first.input, started.input))):
             raise RunConflict(f"run {id!r} of machine {first.machine!r} was started with another input")
 
-    async def _create(self, id: str, started: r.Started, within: Transaction | None) -> bool:
+    async def _create(self, id: str, started: r.Started, within: Transaction | None, parents_epoch: int | None) -> bool:
         claim = self.claim(started.machine) if started.at is None and within is None else None
         records: list[r.Record] = [started, claim[0].declared] if claim else [started]
         create = creation(id, records, self.clock.time())
+        create.watchers_epoch = parents_epoch
         if claim:
             create.owned, create.due = True, None
             return await self.committer.submit(create, len(create.batch.body), lambda: claim[1](create, records))

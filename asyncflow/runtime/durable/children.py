@@ -1,6 +1,6 @@
 """Child runs.
 
-A child is created only once its parent's record of it is durable, and creating it twice is harmless.
+A child is created only once its parent's record of it is durable, and only by its parent's owner. Twice is harmless.
 The store mails the parent whenever the child ends. The mail is only a hint: the parent reads the
 outcome from the child's history, as it also does on a rerun unless the child is known to be unfinished.
 """
@@ -20,7 +20,7 @@ from asyncflow.client.successors import next_id, shown
 from asyncflow.core import records as r
 from asyncflow.core.names import INPUT, show, storable
 from asyncflow.core.state import CHILD, FAILED, OPEN, Node
-from asyncflow.errors import EncodingError, RunConflict, RunFinished, StoreError, UsageError
+from asyncflow.errors import EncodingError, RunConflict, RunFinished, RunNotFound, StoreError, UsageError
 from asyncflow.machine.context import Call
 from asyncflow.machine.machine import Machine
 from asyncflow.machine.plan import Plan
@@ -122,6 +122,9 @@ class ChildRun:
             except StoreError as error:
                 await back_off(error, tries := tries + 1)
                 continue
+            except RunNotFound:
+                await run.journal.confirmed()  # it is no fault if the run has been taken, and this then never returns
+                raise
             if record is not None:
                 break
             self._resting = not self._news.done()
@@ -177,7 +180,8 @@ class ChildRun:
 
     async def _begin(self, id: str, exactly: bool) -> bool:
         """Start the child and give True, or watch the one that there is."""
-        run, node, start = self._run, self._node, self._connection.start
+        run, node = self._run, self._node
+        start = functools.partial(self._connection.start, parents_epoch=run.epoch)
         plan = run.services.catalogue.by_name.get(node.task)
         started = run.start_of(node, plan is not None, fresh_id())
         id, created = await start(id, started, plan, exactly=exactly)

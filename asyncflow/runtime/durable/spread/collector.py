@@ -96,6 +96,7 @@ class Collector(ChildRun):
         connection = self._connection
         started = connection.traced(self._run.start_of(self._node, False, fresh_id()))
         create = creation(self._id, [started, allotted], connection.clock.time())
+        create.watchers_epoch = self._run.epoch
         return await connection.submit(create, len(create.batch.body))
 
     async def _resend(self) -> r.Record | None:
