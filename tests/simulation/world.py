@@ -9,7 +9,7 @@ import warnings
 from types import SimpleNamespace
 from unittest import mock
 
-from asyncflow import Runtime, StoreError
+from asyncflow import RunNotFound, Runtime, StoreError
 from asyncflow.runtime.attempt import attempt
 from asyncflow.runtime.run import run
 from asyncflow.stores.protocol import MAIL_LIMIT
@@ -84,8 +84,14 @@ class _Faults(logging.Handler):
         self._world = world
 
     def emit(self, record):
-        if record.exc_info:
+        if record.exc_info and not self._is_stale(record):
             self._world.complain(self.format(record))
+
+    def _is_stale(self, record):
+        """A worker that has lost a run may look for a child that has since been removed. It can store nothing."""
+        if record.exc_info[0] is not RunNotFound or not record.msg.startswith("asyncflow failed while executing"):
+            return False
+        return not self._world.loop.process.store.knows_that_it_owns(record.args[0])
 
 
 class World:
