@@ -104,6 +104,7 @@ async def test_the_reindex_survives_a_crash_anywhere(asyncflow_crash_test):
     assert await asyncflow_crash_test(reindex, drive=burst) == ["ada", "bo"]
 
 
+@pytest.mark.asyncio(loop_factories=["asyncio"])  # it leaves its customer in the server's one database
 async def test_the_service_on_postgres(postgres, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", url := postgres.dsn)
     monkeypatch.setattr("examples.subscriptions.TRIAL", timedelta(0))

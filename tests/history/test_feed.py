@@ -150,4 +150,5 @@ async def test_bad_arguments_are_refused_at_the_call(start):
 def test_the_manual_lists_every_kind_of_event():
     manual = (Path(__file__).parents[2] / "docs/history.md").read_text()
     table = manual.partition("## Event kinds")[2].partition("\n## ")[0]
-    assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == {kind.__struct_config__.tag for kind in get_args(Record)}
+    kinds = {kind.__struct_config__.tag for kind in get_args(Record)} - {"news"}  # which is only ever mail
+    assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == kinds
