@@ -148,7 +148,7 @@ def idle_share(pids: list[int], seconds: float) -> float:
 
 
 def busy_key(bench: Bench) -> Iterator[Table]:
-    count, samples, pause = bench.size((int(os.environ.get("BACKLOG", 1_000_000)), 20, 5.0), (30, 2, 0.05))
+    count, samples, pause = bench.size((1_000_000, 20, 5.0), (30, 2, 0.05))
     for kind in bench.size(list(STORES), ["sqlite"]):
         store, over = bench.store(kind), bench.folder() / "over"
         measure(enqueue, store, "keyed", ("busy", 0.0), count)

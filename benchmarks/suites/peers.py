@@ -9,7 +9,8 @@ from benchmarks.harness.report import Figure, Goal, Table, number
 from benchmarks.peers.contenders import CONTENDERS, Addresses, Contender
 from benchmarks.peers.workloads import WORKLOADS, steps_per_second
 
-DURABLE_GOALS = {"fanout": 20, "many": 10, "chain": 2, "single": 3}
+DURABLE_GOALS = {"fanout": 20, "many": 15, "chain": 2, "single": 3}
+HIGHER_GOALS = {("asyncflow, SQLite", "many"): 20}
 MEMORY_GOAL = 10
 HEADLINE = "Times the best durable peer"
 
@@ -22,8 +23,9 @@ def ratios(present: list[Contender], rates: Rates, durable: bool) -> Iterator[Fi
     rivals = [each.name for each in alike if not each.is_ours]
     for workload in WORKLOADS if rivals else ():
         rival = max(rivals, key=lambda name: rates[name, workload].value)
-        goal = Goal("at least", DURABLE_GOALS[workload] if durable else MEMORY_GOAL)
+        least = DURABLE_GOALS[workload] if durable else MEMORY_GOAL
         for ours in (each.name for each in alike if each.is_ours):
+            goal = Goal("at least", HIGHER_GOALS.get((ours, workload), least))
             ratio = rates[ours, workload].value / rates[rival, workload].value
             yield Figure(f"{workload}: {ours}", ratio, "x", goal, f"against {rival}")
 
