@@ -9,19 +9,19 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/warehouse.py
 
 test: .venv/ready
-	.venv/bin/pytest -n 2 --dist worksteal
+	.venv/bin/pytest -n 3 --dist worksteal
 
 # NEWEST=python3.14 names the interpreter. From 3.12 the tests also run on a loop with eager tasks.
 test-newest: .venv-newest/ready
-	.venv-newest/bin/pytest -n 2 --dist worksteal tests/runtime tests/codec tests/machine \
+	.venv-newest/bin/pytest -n 3 --dist worksteal tests/runtime tests/codec tests/machine \
 		-k "not postgres and not sqlalchemy and not uvloop"
 
 # With each dependency at its lower bound: the tests that lean on one, and the runtime's on one store and loop.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/codec tests/machine tests/cli tests/swf tests/test_platforms.py \
+	.venv-oldest/bin/pytest -n 3 --dist worksteal tests/codec tests/machine tests/cli tests/swf tests/test_platforms.py \
 		tests/dashboard/test_api.py tests/dashboard/test_guards.py tests/reactors/test_processes.py \
 		tests/postgres/test_opening.py tests/postgres/test_transactions.py tests/postgres/test_urls.py
-	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/runtime -k "memory and uvloop"
+	.venv-oldest/bin/pytest -n 3 --dist worksteal tests/runtime -k "memory and uvloop"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

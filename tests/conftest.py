@@ -41,11 +41,13 @@ def pytest_collection_modifyitems(items):
 
         return run
 
-    def repeats(words):
-        """The runtime is the same on every store, so the slowest one need not repeat it on every loop."""
-        return "postgres" in words and not words.isdisjoint(["uvloop", "eager"])
+    def repeats(item):
+        """The runtime is the same on every store, so the slow ones need not repeat it in every way."""
+        words, of_the_runtime = set(re.split(r"[][-]", item.name)), item.path.parent.name == "runtime"
+        is_slow = not words.isdisjoint(["postgres", "pgbouncer"]) or (of_the_runtime and "sqlite" in words)
+        return (is_slow and not words.isdisjoint(["uvloop", "eager"])) or {"postgres", "resident"} <= words
 
-    items[:] = [item for item in items if not repeats(set(re.split(r"[][-]", item.name)))]
+    items[:] = [item for item in items if not repeats(item)]
     for item in items:
         if inspect.iscoroutinefunction(getattr(item, "obj", None)):
             item.obj = bounded(item.obj)

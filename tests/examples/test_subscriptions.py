@@ -104,9 +104,10 @@ async def test_the_reindex_survives_a_crash_anywhere(asyncflow_crash_test):
     assert await asyncflow_crash_test(reindex, drive=burst) == ["ada", "bo"]
 
 
-@pytest.mark.asyncio(loop_factories=["asyncio"])  # it leaves its customer in the server's one database
+@pytest.mark.asyncio(loop_factories=["asyncio"])
 async def test_the_service_on_postgres(postgres, monkeypatch):
-    monkeypatch.setenv("DATABASE_URL", url := postgres.dsn)
+    postgres.tool("psql", "--command=create database shop")
+    monkeypatch.setenv("DATABASE_URL", url := postgres.dsn.removesuffix("postgres") + "shop")
     monkeypatch.setattr("examples.subscriptions.TRIAL", timedelta(0))
     web = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://shop")
     async with app.router.lifespan_context(app), web, asyncpg.create_pool(url, min_size=1) as database:

@@ -50,6 +50,7 @@ def free_port():
 class _Server:
     user, password = _USER, _PASSWORD
     _process = None
+    _ends_at_once = signal.SIGQUIT
 
     def __enter__(self):
         self.port = free_port()
@@ -98,7 +99,7 @@ class _Server:
         process, self._process = self._process, None
         if process is not None:
             with contextlib.suppress(ProcessLookupError):
-                process.send_signal(signal.SIGQUIT)
+                process.send_signal(self._ends_at_once)
             process.wait()
 
 
@@ -139,6 +140,8 @@ class Postgres(_Server):
 
 class PgBouncer(_Server):
     """In transaction mode, handing out its few server connections in turn so that no session state survives."""
+
+    _ends_at_once = signal.SIGKILL  # it has no handler for SIGQUIT, which a shell's background jobs ignore
 
     def __init__(self, postgres):
         self._postgres = postgres

@@ -24,7 +24,7 @@ Arguments = Callable[[], tuple[list[Any], dict[str, Any]]]
 Gates = dict[int, tuple[Bound, float]]
 """With what the call costs at each."""
 
-_LATE_SECONDS = 0.05
+_LATE_SECONDS = 0.04
 _LATE_SHARE = 0.1
 """A start is late by the greater of those seconds and this share of the time that its rate takes to pay for it."""
 
@@ -147,7 +147,7 @@ class Turn:
         while not stands_down():
             if (paid := self._paid) is None or paid.at is None:
                 return True
-            is_late = paid.may_be_spent or services.clock.time() > paid.at + services.limits.lag + allowed
+            is_late = paid.may_be_spent or services.clock.time() > paid.at + max(allowed, 2 * services.limits.lag)
             if not (is_late or services.limits.is_closed(paid.lane, paid.at)):
                 return True
             self._paid, allowed = self._pay_again("first"), 2 * allowed
