@@ -58,7 +58,7 @@ class Connection:
     def _hinted(self) -> None:
         self.watch.hint()
         self.lookout.hint()
-        self.poll_soon()
+        self.on_hint()
 
     async def close(self, patience: float) -> None:
         try:
@@ -83,6 +83,9 @@ class Connection:
 
     def poll_soon(self) -> None:
         """Something may have become due."""
+
+    def on_hint(self) -> None:
+        """Another connection may have made work due."""
 
     def resync(self) -> None:
         """A commit failed, so what the store thinks that this connection owns is in doubt."""

@@ -113,6 +113,7 @@ def limits(bench: Bench) -> Iterator[Table]:
         check(peak <= PLACES, True, f"whether {peak} calls at once keep to the limit of {PLACES}")
 
         steps = in_progress(drain(bench, kind, "placed", count))
+        steps = bench.size([step for step in steps if step[0] > steps[0][0] + 1], steps)  # the workers have opened
         used = sum(calls * (until - at) for (at, calls), (until, _) in itertools.pairwise(steps))
         share = 100 * used / (steps[-1][0] - steps[0][0]) / PLACES
 

@@ -17,6 +17,7 @@ from asyncflow.client.committer import back_off
 from asyncflow.runtime.run.run import WAITING, OwnedRun
 from asyncflow.runtime.shared.alarm import MovableAlarm
 from asyncflow.runtime.shared.services import Services
+from asyncflow.runtime.worker.heeding import Heeding
 from asyncflow.runtime.worker.quarantine import Claim
 from asyncflow.runtime.worker.queues import Queue
 from asyncflow.runtime.worker.table import RunTable
@@ -59,6 +60,7 @@ class Poller:
         self._alarm = MovableAlarm(services.clock, self.poll_soon)
         self._unheld: list[str] = []
         """Runs that have been claimed, and are taken on in the loop's next turn."""
+        self.heeding = Heeding(services.loop, self.poll_soon)
         self._timers_due: dict[OwnedRun, None] = {}
 
     def poll_soon(self) -> None:
@@ -126,6 +128,7 @@ class Poller:
 
     def stop(self) -> None:
         self._alarm.move(None)
+        self.heeding.stop()
 
     async def serve(self) -> None:
         """Have polls made until this is cancelled."""
@@ -199,6 +202,8 @@ class Poller:
         if sizes := [len(batch.body) for _, batches in work.claimed for batch in batches]:
             brought = sum([bool(batches) for _, batches in work.claimed])
             self._most = max(_FIRST_SHARE, min(_CLAIM, int(0.8 * CLAIM_BYTES * brought / (sum(sizes) + 1))))
+        if work.claimed or work.mail or work.tickets:
+            self.heeding.found_work()
         claimed = Counter(row.machine for row, _ in work.claimed)
         self._backlog = len(work.claimed) >= room or any(claimed[name] >= most[name] for name in self._shares)
         if work.more_mail or (work.claimed and self._backlog):

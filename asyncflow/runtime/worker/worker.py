@@ -169,6 +169,9 @@ class Worker(Connection):
     def poll_soon(self) -> None:
         self._poller.poll_soon()
 
+    def on_hint(self) -> None:
+        self._poller.heeding.hint()
+
     def resync(self) -> None:
         self._poller.resync()
 
