@@ -7,6 +7,7 @@ create or replace function start_run(
 ) returns boolean language plpgsql set lock_timeout = '10ms' as $$
 declare
     made bigint;
+    only_owned text := set_config('asyncflow.only_owned', 'true', true);
 begin
     perform durably(), take_turn(worker) from format where version = speaks;
     if not found then
@@ -31,6 +32,7 @@ create or replace function advance(
 declare
     advanced bigint;
     setting text := durably();
+    only_owned text := set_config('asyncflow.only_owned', (not completes)::text, true);
 begin
     update runs set
         seq = last + records, updated = now, crashes = 0, epoch = held + completes::integer,

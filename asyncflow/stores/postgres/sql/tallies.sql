@@ -102,9 +102,11 @@ drop trigger if exists changed_runs_are_tracked on runs;
 drop trigger if exists deleted_runs_are_tracked on runs;
 drop trigger if exists new_runs_are_tagged on runs;
 drop trigger if exists deleted_runs_are_untagged on runs;
-create trigger new_runs_are_tracked after insert on runs referencing new table new_runs execute function track_runs();
+-- Runs with owners are not tallied, so a transaction that touches no others may say so, and is spared the call.
+create trigger new_runs_are_tracked after insert on runs referencing new table new_runs
+    when (current_setting('asyncflow.only_owned', true) is distinct from 'true') execute function track_runs();
 create trigger changed_runs_are_tracked after update on runs referencing old table old_runs new table new_runs
-    execute function track_runs();
+    when (current_setting('asyncflow.only_owned', true) is distinct from 'true') execute function track_runs();
 create trigger deleted_runs_are_tracked after delete on runs referencing old table old_runs execute function track_runs();
 create trigger new_runs_are_tagged after insert on runs for each row
     when (coalesce(new.parent, new.labels) is not null) execute function tag_run();
