@@ -27,6 +27,7 @@ Ts = TypeVarTuple("Ts")
 
 COMMIT_OPERATIONS = 2048
 _STAGGER = 32
+_DRAG_SECONDS = 0.002
 _FEW = 8
 
 
@@ -98,6 +99,7 @@ class Committer:
         self.queued = 0
         """Bytes not yet committed."""
         self.commits = 0
+        self._began_at = 0.0
         self.lock = Slots(1)
         """Held during a commit and its acknowledgements, and by whoever must see neither half done."""
 
@@ -113,6 +115,12 @@ class Committer:
         while self.queued > self.tuning.queue_bytes and not self._closed:
             self._has_room.clear()
             await self._has_room.wait()
+
+    async def give_way(self) -> None:
+        """A busy loop starves a store's thread, so whoever keeps it busy sits out a commit that has dragged on."""
+        if not self._store.overlaps and not self.lock.free and self._loop.time() > self._began_at + _DRAG_SECONDS:
+            async with self.lock:
+                pass
 
     async def until(self, done: Callable[[], bool]) -> None:
         """Sit out commits until `done`, or until nothing is pending."""
@@ -187,6 +195,7 @@ class Committer:
                     most = min(most, pending // 2)
                 if not lock.take():
                     await lock.acquire()
+                self._began_at = self._loop.time()
                 try:
                     told = await self._commit(most)
                 finally:

@@ -340,3 +340,20 @@ async def test_a_small_run_from_the_store_costs_its_worker_one_commit(start, sto
         run = await client.start(m, 7)
         await start(m, store=Tapped(store(), commit=noted), tuning=Tuning(tick=60))
         assert (await run.result(), appends) == (7, ["completed"])
+
+
+async def test_a_poll_may_tell_of_more_mail_and_bring_none(m, caplog):
+    polls = []
+
+    async def undelivered(operations, exchange):
+        accepted, work = await exchange()
+        polls.append(work)
+        work.more_mail = len(polls) == 1
+        return accepted, work
+
+    @m.state
+    async def main() -> None: ...
+
+    async with Runtime(m, store=Tapped("memory://", exchange=undelivered)):
+        await eventually(lambda: len(polls) > 1)
+    assert not caplog.records

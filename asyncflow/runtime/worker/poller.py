@@ -262,7 +262,9 @@ class Poller:
         for id, mail in itertools.groupby(work.mail, attrgetter("run")):
             if addressee := table.runs.get(id):
                 addressee.guard(functools.partial(addressee.receive, list(mail), now))
-        earlier, self._cut_short = self._cut_short, table.runs.get(work.mail[-1].run) if work.more_mail else None
+        earlier = self._cut_short
+        if work.mail or not work.more_mail:  # there may be more and none, where mail has yet to be delivered
+            self._cut_short = table.runs.get(work.mail[-1].run) if work.more_mail else None
         for each in filter(None, [earlier, self._cut_short]):
             each.guard(functools.partial(each.expect_mail, each is self._cut_short))
         if not work.more_mail:

@@ -252,7 +252,10 @@ class Source(Scope):
             if services.committer.queued > services.tuning.queue_bytes:
                 await services.committer.room()
                 continue
-            for _ in range(min(room, _SHARED_TURN if services.active_runs() > 1 else _TURN)):
+            if has_company := services.active_runs() > 1:
+                await services.committer.give_way()
+                room = join.room()
+            for _ in range(min(room, _SHARED_TURN if has_company else _TURN)):
                 item = await anext(source, END) if is_async else next(source, END)
                 if item is END:
                     return

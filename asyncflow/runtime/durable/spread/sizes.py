@@ -5,7 +5,7 @@ latest. More chunks are allowed each time that the others have had to be held ba
 no worker is there to time, are all out soon.
 """
 
-_SECONDS = 0.025
+_SECONDS = 0.05
 _MOST = 500
 _FIRST_CHUNKS = 16
 _GROWTH = 8
