@@ -100,6 +100,7 @@ class Committer:
         """Bytes not yet committed."""
         self.commits = 0
         self._began_at = 0.0
+        self._took: deque[float] = deque(maxlen=16)
         self.lock = Slots(1)
         """Held during a commit and its acknowledgements, and by whoever must see neither half done."""
 
@@ -115,6 +116,11 @@ class Committer:
         while self.queued > self.tuning.queue_bytes and not self._closed:
             self._has_room.clear()
             await self._has_room.wait()
+
+    @property
+    def distance(self) -> float:
+        """The seconds that a commit has lately taken at its best."""
+        return min(self._took, default=0.0)
 
     async def give_way(self) -> None:
         """A busy loop starves a store's thread, so whoever keeps it busy sits out a commit that has dragged on."""
@@ -263,6 +269,8 @@ class Committer:
                 poller.failed(None)
             self._after_error()
             raise
+        if operations:
+            self._took.append(self._loop.time() - self._began_at)
         self.commits += bool(operations)
         self._free(size)
         was_wanted = poller is not None and poller.is_wanted

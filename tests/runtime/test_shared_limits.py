@@ -277,7 +277,7 @@ async def test_a_distant_store_does_not_make_calls_pay_twice(m):
 
     async def slowly(operations, commit):
         asked.extend(ask for each in operations if getattr(each, "turns", None) for ask in each.turns.asks)
-        await asyncio.sleep(0.08 * bool(asked))
+        await asyncio.sleep(0.06)
         return await commit()
 
     @m.task(rate=1000)
@@ -290,7 +290,7 @@ async def test_a_distant_store_does_not_make_calls_pay_twice(m):
 
     async with Runtime(m, store=Tapped("memory://", commit=slowly)) as runtime:
         await runtime.run(m)
-    assert len(asked) < 10
+    assert 5 <= len(asked) < 10
 
 
 async def test_the_newest_worker_to_open_sets_the_number(start):

@@ -24,9 +24,10 @@ Arguments = Callable[[], tuple[list[Any], dict[str, Any]]]
 Gates = dict[int, tuple[Bound, float]]
 """With what the call costs at each."""
 
-_LATE_SECONDS = 0.04
+_LATE_SECONDS = 0.03
 _LATE_SHARE = 0.1
-"""A start is late by the greater of those seconds and this share of the time that its rate takes to pay for it."""
+"""A start is late by the greater of those seconds and this share of the time that its rate takes to pay for it,
+beyond the time that its grant takes to come from the store."""
 
 
 def _asked(limit: Limit, name: str, signature: Signature, arguments: Arguments) -> Any:
@@ -77,6 +78,7 @@ class Turn:
         self._run, self._node, self._gates, self._on_wait = run, node, gates, on_wait
         self._rates = {id: gate for id, gate in gates.items() if gate[0].paces}
         self._tickets = run.open_tickets()
+        self._allowed = max([_LATE_SECONDS, *[_LATE_SHARE * cost / (b.rate or 1) for b, cost in self._rates.values()]])
 
     @property
     def is_waiting(self) -> bool:
@@ -143,14 +145,13 @@ class Turn:
     async def keep_to_rates(self, stands_down: Callable[[], bool]) -> bool:
         """Pay again if it is too late to start. Each try is allowed more time, so that a busy worker gets to start."""
         services = self._run.services
-        allowed = max([_LATE_SECONDS, *[_LATE_SHARE * cost / (b.rate or 1) for b, cost in self._rates.values()]])
         while not stands_down():
             if (paid := self._paid) is None or paid.at is None:
                 return True
-            is_late = paid.may_be_spent or services.clock.time() > paid.at + max(allowed, 2 * services.limits.lag)
+            is_late = paid.may_be_spent or services.clock.time() > paid.at + services.committer.distance + self._allowed
             if not (is_late or services.limits.is_closed(paid.lane, paid.at)):
                 return True
-            self._paid, allowed = self._pay_again("first"), 2 * allowed
+            self._paid, self._allowed = self._pay_again("first"), 2 * self._allowed
             await self._wait_for(self._paid, stands_down)
         return False
 

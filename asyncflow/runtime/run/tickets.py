@@ -186,8 +186,8 @@ class Tickets:
 
     def grant(self, granted: turns.Ticket) -> None:
         if (ticket := self._waiting.pop(granted.id, None)) is not None:
-            ticket.at, services = granted.at, self._run.services
-            services.limits.note_grant(ticket.lane, services.clock.time() - (granted.at or 0.0))
+            ticket.at = granted.at
+            self._run.services.limits.note_grant(ticket.lane)
             if ticket.news is not None:
                 resolve(ticket.news)
                 self._run.wake(urgent=not self._run.journal.has_news)

@@ -13,7 +13,6 @@ Lane = tuple[int, ...]
 _LATELY, _MANY_GRANTS = 8, 48
 """In polls, and in those together."""
 _MOST_REMEMBERED = 4096
-_MOST_LAG = 0.5
 
 
 class Limits:
@@ -27,7 +26,6 @@ class Limits:
         self._closed: dict[int, float] = {}
         self._to_answer: list[Callable[[], None]] = []
         self._served: deque[Counter[Lane]] = deque([Counter()], _LATELY)
-        self._lags = deque([0.0], 2)
 
     def bounds_of(self, limit: Limit) -> list[Bound]:
         name = f"{limit.name}{LOCAL}{self._identity.hex()}" if limit.local else limit.name
@@ -70,16 +68,8 @@ class Limits:
         for callback in callbacks:
             callback()
 
-    def note_grant(self, lane: Lane, lag: float) -> None:
-        """`lag` is how long after its time it came."""
-        if not self._served[-1]:
-            self._lags.append(min(max(lag, 0.0), _MOST_LAG))
+    def note_grant(self, lane: Lane) -> None:
         self._served[-1][lane] += 1
-
-    @property
-    def lag(self) -> float:
-        """How late grants come as a rule, as from a distant store. That does not bunch starts, as one stall would."""
-        return min(self._lags)
 
     def is_moving(self, lane: Lane) -> bool:
         """Whether this worker's calls are granted in that lane about as fast as their runs could be parked."""

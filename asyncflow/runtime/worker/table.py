@@ -26,7 +26,7 @@ _LOOKS_APART = 20
 _PINNED_AT_ONCE = 200
 _QUEUED_SECONDS = 1.0
 """While others want its room, a run stays for this long in a queue for a limit, and only if that is moving fast."""
-_ROOM_WHILE_PARKING, _PARKING_SECONDS = 32, 2.0
+_ROOM_WHILE_PARKING, _PARKING_SECONDS = 12, 2.0
 """For so long after runs were parked for a limit, claims are small, so that an urgent run has little to sit out."""
 _CHEAP_RERUN = 100
 """For each so many calls and items that its rerun would go over, a waiting run stays for `park_after` once more."""

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _Job = tuple[Callable[..., Any], tuple[Any, ...], asyncio.Future[Any]]
 
-_LOOK_SECONDS = 0.001, 0.02
+_LOOK_SECONDS = 0.001, 0.051
 """The least and the most between two looks for another connection's commit. Looks grow rarer while there is none."""
 
 

@@ -216,7 +216,7 @@ begin
         numbers := numbers || claim(worker, due_machines, due_limits, room - cardinality(numbers));
         next_due := least(next_due, (select min(earliest_claimable(name)) from unnest(due_machines) name));
     end if;
-    if lines_up and numbers <> '{}' then
+    if lines_up and exists(select from unnest(numbers) wanted where (select seq from runs where number = wanted) = 1) then
         perform line_up(numbers, ordered);
     end if;
     if any_tickets or numbers <> '{}' then
